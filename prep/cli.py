@@ -1,0 +1,203 @@
+"""`python -m prep`. Heavy imports wait until the arguments are parsed, so `--help` is instant."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from prep.console import (
+    add_source_arguments,
+    at_least,
+    comma_list,
+    print_findings,
+    progress_bar,
+    run_command,
+)
+from prep.findings import counted
+
+COMMANDS = {
+    "check": "audit only: findings and report, no shards",
+    "verify": "check every shard against the manifest",
+    "extract": "write one case's stored image and label as NIfTI",
+    "prune": "delete the shards that the manifest no longer names",
+}
+
+
+def main(argv: Sequence[str] | None = None, program: str = "python -m prep") -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else ""
+    if command in ("", "check"):
+        options, beam_arguments = _job_parser(program, command).parse_known_args(arguments)
+        return run_command(lambda: _run_job(options, beam_arguments, audit=command == "check"))
+    parser = argparse.ArgumentParser(
+        f"{program} {command}", description=COMMANDS[command], allow_abbrev=False
+    )
+    parser.add_argument("--data", required=True, metavar="DATA", help="a converted data set")
+    if command == "extract":
+        parser.add_argument("--case", required=True, metavar="ID")
+        parser.add_argument("--output", required=True, metavar="DIR")
+    options = parser.parse_args(arguments)
+    return run_command(
+        lambda: {"verify": _verify, "extract": _extract, "prune": _prune}[command](options)
+    )
+
+
+def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
+    others = "\n".join(f"  {name:9}{text}" for name, text in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        f"{program} {command}".strip(),
+        description=COMMANDS.get(command, "Convert scans and masks to sharded TFRecords."),
+        epilog="Further options go to Beam."
+        + ("" if command else f"\n\nother commands:\n{others}"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "--input",
+        required=True,
+        metavar="SOURCE",
+        help="a Decathlon or nnU-Net raw folder, a folder per case, or a CSV",
+    )
+    add("--output", required=True, metavar="DIR" if command else "DATA", help="the folder to write")
+    add(
+        "--workers",
+        type=at_least(1),
+        metavar="N",
+        help="default: the cores, as far as memory allows",
+    )
+    add(
+        "--splits",
+        metavar="FILE",
+        help="folds, as in nnU-Net's splits_final.json; default: five, by patient",
+    )
+    add(
+        "--modality",
+        type=comma_list,
+        default=(),
+        metavar="M",
+        help="CT or any other name; one, or one for each channel: CT,MRI",
+    )
+    add(
+        "--labels",
+        metavar="FILE",
+        help='JSON such as {"1": "liver", "2": "tumour"}; default: the values in the masks',
+    )
+    add(
+        "--max-rejected",
+        type=at_least(0),
+        default=0,
+        metavar="N",
+        help="exit with 3 if more cases are rejected; default: 0",
+    )
+    add(
+        "--drop-columns",
+        type=comma_list,
+        default=(),
+        metavar="A,B",
+        help="CSV columns to keep out of the records",
+    )
+    plans = parser.add_mutually_exclusive_group()
+    plans.add_argument(
+        "--plan", metavar="FILE", help="apply this plan.json, such as another cohort's"
+    )
+    plans.add_argument(
+        "--replan", action="store_true", help="derive a new plan in place of the output folder's"
+    )
+    add_source_arguments(parser)
+    return parser
+
+
+def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: bool) -> int:
+    from prep.job.launch import convert
+    from prep.report.page import plan_rows
+
+    result = convert(
+        options.input,
+        options.output,
+        workers=options.workers,
+        splits=options.splits,
+        modality=options.modality,
+        labels=options.labels,
+        align=options.align,
+        plan=options.plan,
+        replan=options.replan,
+        layout=options.layout,
+        image_patterns=options.image_pattern,
+        label_pattern=options.label_pattern,
+        drop_columns=options.drop_columns,
+        check_only=audit,
+        beam_arguments=beam_arguments,
+    )
+    if result.plan is not None:
+        print(
+            "Plan:"
+            if result.plan_is_new
+            else "Plan (kept as it stands; --replan derives a new one):"
+        )
+        for name, value, reason in plan_rows(result.plan):
+            why = (
+                f". {reason}"
+                if result.plan_is_new and name.startswith(("spacing", "channel", "labels"))
+                else ""
+            )
+            print(f"  {name}: {value}{why}", flush=True)
+    print_findings(result.findings)
+    done = (
+        "can be converted"
+        if audit
+        else f"in {counted(result.shards, 'shard')} ({result.shards_written:,} newly written)"
+    )
+    warnings = counted(sum(not finding.rejects for finding in result.findings), "warning")
+    print(
+        f"{counted(result.cases, 'case')} {done}, {result.rejected:,} rejected, {warnings}. See {result.report}"
+    )
+    return 3 if result.rejected > options.max_rejected else 0
+
+
+def _verify(options: argparse.Namespace) -> int:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from prep.memory import cores
+    from prep.records.dataset import verify_shard
+    from prep.records.manifest import read_manifest
+    from prep.storage import Storage
+
+    storage = Storage()
+    manifest = read_manifest(storage, options.data)
+    faults = []
+    with (
+        ThreadPoolExecutor(min(4, cores())) as pool,
+        progress_bar("Verifying", len(manifest.shards)) as bar,
+    ):
+        for fault in pool.map(
+            lambda shard: verify_shard(storage, options.data, shard), manifest.shards
+        ):
+            faults += [fault] if fault else []
+            bar.update()
+    for fault in faults:
+        print(f"error: {fault}", file=sys.stderr)
+    shards, cases = counted(len(manifest.shards), "shard"), counted(len(manifest.case_ids), "case")
+    print(
+        f"{len(faults):,} of {shards} damaged."
+        if faults
+        else f"{shards} with {cases} match the manifest."
+    )
+    return 2 if faults else 0
+
+
+def _extract(options: argparse.Namespace) -> int:
+    from prep.records.dataset import extract
+    from prep.storage import Storage
+
+    record = extract(Storage(), options.data, options.case, options.output)
+    print(f"Wrote image.nii.gz and label.nii.gz to {options.output}: {record.grid}.")
+    return 0
+
+
+def _prune(options: argparse.Namespace) -> int:
+    from prep.records.dataset import prune
+    from prep.storage import Storage
+
+    count, size = prune(Storage(), options.data)
+    print(f"Deleted {counted(count, 'shard')}, {size / 1e6:,.1f} MB.")
+    return 0

@@ -1,0 +1,1 @@
+"""The Beam graph that runs the steps, and its launcher. No other package imports Beam."""

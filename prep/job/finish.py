@@ -1,0 +1,111 @@
+"""The last step: the plan, the report and, last of all, the manifest."""
+
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+from prep.findings import Finding, UsageError, some
+from prep.job.settings import Job
+from prep.planning.cache import read_cached
+from prep.planning.decide import Decision, Standing
+from prep.planning.plan import FORMAT_VERSION, PLAN_FILE, Plan
+from prep.records.manifest import MANIFEST_FILE, Manifest, Rejected, Shard
+from prep.records.tfrecord import COMPRESSION
+from prep.report.page import FINDINGS_FILE, REPORT_FILE, findings_csv, render_report
+from prep.sources.case import Description
+from prep.storage import write_json
+
+# `check` does not write plan.json, which a later conversion into that folder would keep.
+PROPOSED_PLAN_FILE = "proposed-plan.json"
+
+
+class Result(msgspec.Struct, frozen=True):
+    """What a conversion did. `findings` has every rejection and warning."""
+
+    cases: int
+    rejected: int
+    shards: int
+    shards_written: int
+    findings: tuple[Finding, ...]
+    plan: Plan | None
+    plan_is_new: bool
+    report: str
+
+
+def finish(
+    job: Job,
+    decision: Decision,
+    done: Sequence[tuple[Shard, bool]],
+    description: Description,
+    standing: Standing,
+) -> Result:
+    """`done` pairs each shard with whether this job wrote it."""
+    storage, shards = (
+        job.storage,
+        sorted((shard for shard, _ in done), key=lambda shard: shard.path),
+    )
+    findings = sorted(
+        [*decision.findings, *_erased(shards)], key=lambda f: (not f.rejects, f.code, f.case, f)
+    )
+    rejections = sorted(
+        (finding for finding in findings if finding.rejects), key=lambda finding: finding.case
+    )
+
+    def path(name: str) -> str:
+        return os.path.join(job.output, name)
+
+    def thumbnail(key: str) -> bytes:
+        survey = read_cached(storage, job.output, key)
+        return survey.thumbnail if survey else b""
+
+    storage.write(path(FINDINGS_FILE), findings_csv(findings))
+    storage.write(
+        path(REPORT_FILE),
+        render_report(decision, findings, description, thumbnail, converted=not job.check_only),
+    )
+    if decision.plan is not None and decision.tasks:
+        write_json(
+            storage, path(PROPOSED_PLAN_FILE if job.check_only else PLAN_FILE), decision.plan
+        )
+    if not job.check_only:
+        last = standing.manifest
+        if not shards and last is not None and last.shards:
+            raise UsageError(
+                f"every case is rejected, so the last conversion is left as it was. See {path(REPORT_FILE)}. "
+                f"The first: {rejections[0]}"
+            )
+        folds = last.folds_by_case if last else {}
+        rejected = tuple(
+            Rejected(f.case, f.cause, f.code, f.file, f.remedy, folds.get(f.case))
+            for f in rejections
+        )
+        manifest = Manifest(
+            FORMAT_VERSION,
+            COMPRESSION,
+            decision.fold_count,
+            description.columns,
+            tuple(shards),
+            rejected,
+            decision.plan,
+        )
+        write_json(storage, path(MANIFEST_FILE), manifest)
+    return Result(
+        cases=sum(len(task.members) for task in decision.tasks),
+        rejected=len(rejections),
+        shards=len(shards),
+        shards_written=sum(written for _, written in done),
+        findings=tuple(findings),
+        plan=decision.plan,
+        plan_is_new=standing.plan is None,
+        report=path(REPORT_FILE),
+    )
+
+
+def _erased(shards: Sequence[Shard]) -> list[Finding]:
+    remedy = "Set a finer spacing_mm in plan.json if such small structures matter."
+    return [
+        Finding("label-erased", f"resampling erased the label {some(values)}", remedy, case=case)
+        for shard in shards
+        for case, values in shard.erased_labels.items()
+    ]

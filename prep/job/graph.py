@@ -1,0 +1,184 @@
+"""The Beam graph. It only wires: each step is a plain function from the other packages.
+
+    list → survey each case → decide (plan, folds, shards) → write each shard → finish
+
+Only paths and summaries pass between steps, never voxels.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from prep.job.events import Events
+from prep.job.finish import finish
+from prep.job.settings import Job
+from prep.planning.cache import Surveyed, cached_survey
+from prep.planning.decide import Decision, Standing, decide
+from prep.planning.intensities import BINS, Histogram
+from prep.planning.plan import Plan
+from prep.planning.shards import ShardTask
+from prep.records.manifest import Shard
+from prep.records.shard import existing_shard, write_shard
+from prep.sources.case import Case, Description
+
+Totals = dict[tuple[int, int], np.ndarray]
+
+
+def build_graph(pipeline: beam.Pipeline, job: Job, events: Events) -> None:
+    one, each = beam.pvalue.AsSingleton, beam.pvalue.AsIter
+    listed = (
+        pipeline | beam.Impulse() | "List" >> _step(_List(job, events), "description", "standing")
+    )
+    description, standing = one(listed.description), one(listed.standing)
+    surveys = _spread(listed.main, "cases") | "Survey" >> _step(
+        _Survey(job, events), "histograms", side=[description]
+    )
+    totals = surveys.histograms | "Merge intensities" >> beam.CombineGlobally(_MergeHistograms())
+    decided = totals | "Decide" >> _step(
+        _Decide(job, events), "decision", "plan", side=[each(surveys.main), description, standing]
+    )
+    shards = _spread(decided.main, "shards") | "Write" >> _step(
+        _Write(job, events), side=[one(decided.plan), description]
+    )
+    decided.decision | "Finish" >> _step(
+        _Finish(job, events), side=[each(shards.main), description, standing]
+    )
+
+
+def _step(work: "_Step", *tags: str, side: Iterable[Any] = ()) -> Any:
+    return beam.ParDo(work, *side).with_outputs(*tags, main="main")
+
+
+def _spread(numbered: Any, name: str) -> Any:
+    """Breaks fusion, which would leave one worker with everything that one element gave rise to.
+
+    Unlike Reshuffle's random keys, numbers make the local runner deal the work out in turn.
+    """
+    return (
+        numbered
+        | f"Spread {name}" >> beam.GroupByKey()
+        | f"Unpack {name}" >> beam.FlatMapTuple(_values)
+    )
+
+
+def _values(_: int, values: Iterable[Any]) -> Iterable[Any]:
+    return values
+
+
+class _Step(beam.DoFn):
+    def __init__(self, job: Job, events: Events) -> None:
+        self.job, self.events = job, events
+
+    def process(self, element, *side_inputs):  # type: ignore[no-untyped-def]  # Beam would enforce hints.
+        with self.events.reporting_errors():
+            yield from self.run(element, *side_inputs)
+
+    run: Any
+
+
+class _List(_Step):
+    def run(self, _: bytes) -> Iterator[Any]:
+        source = self.job.list_cases()
+        yield beam.pvalue.TaggedOutput("description", source.description)
+        yield beam.pvalue.TaggedOutput("standing", self.job.read_standing(source.description))
+        self.events.send("stage", ["Surveying", len(source.cases)])
+        yield from enumerate(source.cases)
+
+
+class _Survey(_Step):
+    def run(self, case: Case, description: Description) -> Iterator[Any]:
+        job = self.job
+        key, survey = cached_survey(job.storage, job.output, case, job.survey_settings(description))
+        self.events.send("done", 1)
+        yield Surveyed(case, key, survey.summary, survey.findings)
+        if survey.summary is not None:
+            for index, histogram in survey.histograms.items():
+                yield beam.pvalue.TaggedOutput(
+                    "histograms", ((len(survey.summary.intensities), index), histogram)
+                )
+
+
+class _MergeHistograms(beam.CombineFn):
+    def create_accumulator(self) -> Totals:
+        return {}
+
+    def add_input(self, totals: Totals, element: Any) -> Totals:
+        histogram: Histogram = element[1]
+        histogram.add_to(self._total(totals, element[0]))
+        return totals
+
+    def merge_accumulators(self, accumulators: Any) -> Totals:
+        merged: Totals = {}
+        for totals in accumulators:
+            for key, total in totals.items():
+                self._total(merged, key)[:] += total
+        return merged
+
+    def extract_output(self, totals: Totals) -> Any:
+        return totals
+
+    @staticmethod
+    def _total(totals: Totals, key: tuple[int, int]) -> np.ndarray:
+        if key not in totals:
+            totals[key] = np.zeros(BINS, np.int64)
+        return totals[key]
+
+
+class _Decide(_Step):
+    def run(
+        self,
+        totals: Totals,
+        surveyed: Iterable[Surveyed],
+        description: Description,
+        standing: Standing,
+    ) -> Iterator[Any]:
+        decision = decide(list(surveyed), totals, description, standing)
+        yield beam.pvalue.TaggedOutput("decision", decision)
+        yield beam.pvalue.TaggedOutput("plan", decision.plan)
+        if decision.tasks and not self.job.check_only:
+            self.events.send(
+                "stage", ["Converting", sum(len(task.members) for task in decision.tasks)]
+            )
+            yield from enumerate(decision.tasks)
+
+
+class _Write(_Step):
+    def setup(self) -> None:
+        # The workers are the parallelism; BLAS's own threads would only fight them.
+        threadpool_limits(1, "blas")
+
+    def run(
+        self, task: ShardTask, plan: Plan, description: Description
+    ) -> Iterator[tuple[Shard, bool]]:
+        job = self.job
+        if shard := existing_shard(job.storage, job.output, task, plan):
+            self.events.send("skipped", len(task.members))
+            yield shard, False
+        else:
+            settings = job.survey_settings(description)
+            yield (
+                write_shard(
+                    job.storage,
+                    job.output,
+                    task,
+                    plan,
+                    settings,
+                    lambda: self.events.send("done", 1),
+                ),
+                True,
+            )
+
+
+class _Finish(_Step):
+    def run(
+        self,
+        decision: Decision,
+        done: Iterable[tuple[Shard, bool]],
+        description: Description,
+        standing: Standing,
+    ) -> Iterator[Any]:
+        self.events.send("result", finish(self.job, decision, list(done), description, standing))
+        yield from ()

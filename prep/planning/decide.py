@@ -1,0 +1,146 @@
+"""From all surveys to the work to do: the plan, who is rejected, the folds and the shards."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+
+from prep.findings import BadCase, Finding, counted, some
+from prep.planning.cache import Surveyed
+from prep.planning.derive import Histograms, derive_plan
+from prep.planning.fit import REPLAN, cohort_drift, unlike_plan
+from prep.planning.folds import FOLDS, assign_folds
+from prep.planning.plan import Plan
+from prep.planning.shards import Member, ShardTask, pack_shards
+from prep.planning.survey import Summary
+from prep.records.manifest import Manifest
+from prep.scans.grid import Shape
+from prep.scans.masks import describe_counts
+from prep.sources.case import Description
+from prep.sources.splits import Splits
+from prep.voxels.preprocess import planned_shape
+
+
+class Standing(msgspec.Struct, frozen=True):
+    """What was settled before this job: by the user, or by the last conversion."""
+
+    plan: Plan | None = None
+    manifest: Manifest | None = None
+    splits: Splits | None = None
+
+
+class Decision(msgspec.Struct, frozen=True):
+    """`plan` is None only if there was none and no case is usable."""
+
+    plan: Plan | None
+    fold_count: int
+    tasks: tuple[ShardTask, ...]
+    findings: tuple[Finding, ...]
+
+    @property
+    def members(self) -> list[Member]:
+        return sorted(
+            (member for task in self.tasks for member in task.members), key=lambda m: m.id
+        )
+
+
+def decide(
+    surveyed: Sequence[Surveyed],
+    histograms: Histograms,
+    description: Description,
+    standing: Standing,
+) -> Decision:
+    surveyed = sorted(surveyed, key=lambda one: one.case.id)
+    findings = [
+        *description.warnings,
+        *(f.of_case(one.case.id) for one in surveyed for f in one.findings),
+    ]
+    readable = [(one, one.summary) for one in surveyed if one.summary is not None]
+    if not readable:
+        return Decision(standing.plan, FOLDS, (), tuple(findings))
+    plan = standing.plan or derive_plan(
+        [summary for _, summary in readable], histograms, description
+    )
+    accepted, shapes = [], {}
+    for one, summary in readable:
+        try:
+            shapes[one.case.id] = _admit(summary, plan)
+        except BadCase as error:
+            findings.append(
+                msgspec.structs.replace(error.finding, case=one.case.id, file=one.case.images[0])
+            )
+            continue
+        accepted.append((one, summary))
+        findings += [
+            f.of_case(one.case.id)
+            for f in unlike_plan(summary.spacing_mm, summary.intensities, plan)
+        ]
+    if not accepted:
+        return Decision(plan, FOLDS, (), tuple(findings))
+    summaries = [summary for _, summary in accepted]
+    findings += _unused_labels(summaries, plan)
+    if standing.plan:
+        findings += cohort_drift(summaries, plan)
+    last = standing.manifest
+    folds, fold_count, warnings = assign_folds(
+        [one for one, _ in accepted],
+        standing.splits,
+        last.folds_by_case if last else {},
+        last and last.folds,
+    )
+    findings += warnings + _absent(surveyed, standing)
+    members = [
+        Member(one, folds[one.case.id], shapes[one.case.id], len(plan.channels))
+        for one, _ in accepted
+    ]
+    return Decision(
+        plan,
+        fold_count,
+        tuple(pack_shards(members, plan, last.shards if last else ())),
+        tuple(findings),
+    )
+
+
+def _admit(summary: Summary, plan: Plan) -> Shape:
+    """The case's stored shape, if the plan can take it."""
+    channels = len(summary.intensities)
+    shape = planned_shape(summary.cropped_shape, summary.spacing_mm, channels, plan)
+    if extra := Counter(
+        {one.value: one.voxels for one in summary.labels if one.value not in plan.label_values}
+    ):
+        cause = f"the mask holds values that the plan lacks: {describe_counts(extra)}"
+        raise BadCase(
+            "mask-values", cause, f"Correct the mask if they are mistakes. Otherwise: {REPLAN}"
+        )
+    return shape
+
+
+def _unused_labels(summaries: list[Summary], plan: Plan) -> list[Finding]:
+    found = {label.value for summary in summaries for label in summary.labels}
+    if not found:
+        return [
+            Finding(
+                "label-unused", "every mask is all background", "Check that these are the masks."
+            )
+        ]
+    unused = [label.name for label in plan.labels[1:] if label.value not in found]
+    cause = f"no mask holds {some(unused)}, so a model cannot learn it"
+    return [Finding("label-unused", cause, "Check the declared labels.")] if unused else []
+
+
+def _absent(surveyed: Sequence[Surveyed], standing: Standing) -> list[Finding]:
+    """Cases that the splits or the last conversion know, and SOURCE does not."""
+    listed = {one.case.id for one in surveyed}
+    known = {
+        "--splits": standing.splits.folds if standing.splits else (),
+        "the last conversion": standing.manifest.case_ids if standing.manifest else (),
+    }
+    return [
+        Finding(
+            "absent",
+            f"the source lacks {counted(len(gone), 'case')} of {where}: {some(gone)}",
+            "Restore them if that is a mistake.",
+        )
+        for where, ids in known.items()
+        if (gone := sorted(set(ids) - listed))
+    ]

@@ -1,0 +1,170 @@
+"""Derives the plan from the surveys, with a reason for each choice."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from prep.findings import UsageError, counted, some, times
+from prep.limits import MAX_LABELS
+from prep.planning.intensities import rounded, window_of
+from prep.planning.network import BATCH_VOXELS, design_network, fit_patch, suggest_batch_size
+from prep.planning.plan import FORMAT_VERSION, Channel, Cohort, Intensities, Label, Plan, Suggested
+from prep.planning.sides import sided_pairs
+from prep.planning.survey import Summary
+from prep.scans.grid import Spacing, as_shape, as_spacing
+from prep.sources.case import Description
+from prep.voxels.resample import ANISOTROPY, resampled_shape
+
+AXES = ("x (left-right)", "y (back-front)", "z (foot-head)")
+# Keyed by a case's channel count and the channel, so that an odd case cannot taint the others.
+Histograms = Mapping[tuple[int, int], np.ndarray]
+
+
+def derive_plan(
+    summaries: Sequence[Summary], histograms: Histograms, description: Description
+) -> Plan:
+    count = _channel_count(summaries, description)
+    summaries = [summary for summary in summaries if len(summary.intensities) == count]
+    reasons: dict[str, str] = {}
+    spacing, reasons["spacing"] = choose_spacing(summaries)
+    shapes = [resampled_shape(s.cropped_shape, s.spacing_mm, spacing) for s in summaries]
+    spacings = [summary.spacing_mm for summary in summaries]
+    percentiles = np.median(
+        [[msgspec.structs.astuple(i) for i in s.intensities] for s in summaries], axis=0
+    )
+    cohort = Cohort(
+        cases=len(summaries),
+        median_shape=as_shape(np.ceil(np.median(shapes, axis=0))),
+        finest_spacing_mm=as_spacing(np.min(spacings, axis=0)),
+        coarsest_spacing_mm=as_spacing(np.max(spacings, axis=0)),
+        intensities=tuple(Intensities(*map(rounded, row)) for row in percentiles),
+    )
+    channels = []
+    for index in range(count):
+        channel, reasons[f"channel {index}"] = _choose_channel(
+            index, summaries, histograms, description
+        )
+        channels.append(channel)
+    labels, reasons["labels"] = _choose_labels(summaries, description)
+    suggested = _suggest(cohort, spacing, summaries, labels, description, reasons)
+    return Plan(FORMAT_VERSION, spacing, tuple(channels), labels, suggested, cohort, reasons)
+
+
+def is_ct(modality: str) -> bool:
+    return modality.strip().lower() in ("ct", "cta", "cect", "ncct")
+
+
+def declared_modality(description: Description, index: int) -> str | None:
+    """One modality given for several channels holds for them all."""
+    modalities = description.modalities
+    return modalities[min(index, len(modalities) - 1)] if modalities else None
+
+
+def choose_spacing(summaries: Sequence[Summary]) -> tuple[Spacing, str]:
+    spacings = np.array([summary.spacing_mm for summary in summaries])
+    target = np.median(spacings, axis=0)
+    shape = np.median([summary.cropped_shape for summary in summaries], axis=0)
+    reason = f"The median of {counted(len(summaries), 'case')}."
+    axis = int(target.argmax())
+    fine = np.delete(target, axis).max()
+    if target[axis] > ANISOTROPY * fine and ANISOTROPY * shape[axis] < np.delete(shape, axis).min():
+        target[axis] = max(np.percentile(spacings[:, axis], 10), fine)
+        reason += (
+            f" {AXES[axis]} is over {ANISOTROPY:g} times coarser and has few slices, so it takes"
+            " the 10th percentile, which spares the finer scans."
+        )
+    return as_spacing(target), reason
+
+
+def _channel_count(summaries: Sequence[Summary], description: Description) -> int:
+    counts = Counter(len(summary.intensities) for summary in summaries)
+    declared = len(description.modalities)
+    if declared > 1 and declared not in counts:
+        raise UsageError(
+            f"{declared} modalities are declared ({some(description.modalities)}), but the scans have "
+            f"{some(sorted(counts))} channel(s). Correct --modality or dataset.json."
+        )
+    named = declared if declared > 1 else len(description.channel_names)
+    return named if named in counts else min(counts, key=lambda count: (-counts[count], count))
+
+
+def _choose_channel(
+    index: int, summaries: Sequence[Summary], histograms: Histograms, description: Description
+) -> tuple[Channel, str]:
+    count = len(summaries[0].intensities)
+    modality = declared_modality(description, index)
+    like_ct = sum(summary.intensities[index].look_like_ct for summary in summaries)
+    ct = is_ct(modality) if modality else 2 * like_ct > len(summaries)
+    inferred = f"Inferred {'to be' if ct else 'not to be'} CT, as {like_ct} of {len(summaries)} cases look like Hounsfield units"
+    why = f"Declared as {modality}" if modality else inferred
+    if len(description.channel_names) == count:
+        name = description.channel_names[index]
+    else:
+        name = (modality or ("CT" if ct else "image")) + (f"_{index}" if count > 1 else "")
+    if ct:
+        window = window_of(histograms[count, index])
+        return Channel(name, "ct", window, modality), (
+            f"{why}: clipped to {window.low:g}..{window.high:g}, the foreground's 0.5 and 99.5 "
+            "percentiles, and standardised over the data set."
+        )
+    if modality and modality.lower() in ("nonorm", "none"):
+        return Channel(name, "none", modality=modality), f"{why}: left as it is."
+    kept = np.median([math.prod(s.cropped_shape) / math.prod(s.shape) for s in summaries])
+    if kept < 0.75:
+        return Channel(name, "zscore_nonzero", modality=modality), (
+            f"{why}: z-score for each case, inside the non-zero region, as cropping removes {1 - kept:.0%}."
+        )
+    return Channel(name, "zscore", modality=modality), f"{why}: z-score for each case."
+
+
+def _choose_labels(
+    summaries: Sequence[Summary], description: Description
+) -> tuple[tuple[Label, ...], str]:
+    if description.labels:
+        return tuple(Label(*entry) for entry in description.labels.names.items()), "As declared."
+    values = sorted({label.value for summary in summaries for label in summary.labels})
+    if len(values) >= MAX_LABELS:
+        raise UsageError(
+            f"the masks hold {len(values)} distinct values in all, over the limit of {MAX_LABELS} "
+            "labels. Merge instance numbers into classes, or declare the labels with --labels."
+        )
+    labels = (Label(0, "background"), *(Label(value, f"label {value}") for value in values))
+    return labels, "Inferred: all the values found in the masks."
+
+
+def _suggest(
+    cohort: Cohort,
+    spacing: Spacing,
+    summaries: Sequence[Summary],
+    labels: tuple[Label, ...],
+    description: Description,
+    reasons: dict[str, str],
+) -> Suggested:
+    patch = fit_patch(cohort.median_shape, spacing, BATCH_VOXELS // 2)
+    batch_size = suggest_batch_size(patch, cohort.cases * math.prod(cohort.median_shape))
+    ignore = description.labels.ignore if description.labels else None
+    names = {label.value: label.name for label in labels[1:] if label.value != ignore}
+    pairs = sided_pairs(summaries, list(names))
+    reasons["patch"] = (
+        f"The median shape, {times(cohort.median_shape)}, rounded up to the network's stride "
+        "and cut to 128³ voxels at most."
+    )
+    reasons["batch size"] = (
+        "What 2 × 128³ voxels hold, but at most 5% of the data set and at least 2."
+    )
+    reasons["network"] = (
+        "An axis is halved while it has 8 voxels or more and is within twice the finest spacing."
+    )
+    reasons["mirror axes"] = " ".join(
+        f"Not {AXES[axis]}: {names[first]} and {names[second]} differ by their place along it."
+        for axis, (first, second) in pairs.items()
+    ) or "All: no two labels of like size differ by their place."  # fmt: skip
+    mirror_axes: Any = tuple(axis for axis in range(3) if axis not in pairs)
+    regions = description.labels.regions if description.labels else {}
+    return Suggested(
+        patch, batch_size, design_network(patch, spacing), mirror_axes, ignore, regions
+    )

@@ -1,0 +1,140 @@
+"""Reading and keeping a finished data set: verify, extract and prune."""
+
+import difflib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import filelock
+import numpy as np
+
+from prep.findings import UsageError, some
+from prep.planning.cache import CACHE_FOLDER
+from prep.records.manifest import REBUILD, SHARD_FOLDER, Manifest, Shard, read_manifest
+from prep.records.record import Record, decode_record
+from prep.records.shard import sha256_of
+from prep.records.tfrecord import DamagedShard, read_records
+from prep.scans.write import nifti_image, save
+from prep.storage import PARTIAL, Storage
+
+
+@contextmanager
+def exclusive(data: str) -> Iterator[None]:
+    """Keeps other jobs out of DATA. The system frees the lock however its holder ends."""
+    if os.path.exists(data) and not os.path.isdir(data):
+        raise UsageError(f"{data} is a file. Give a folder for the output.")
+    os.makedirs(data, exist_ok=True)
+    lock = filelock.FileLock(os.path.join(data, ".lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(
+            f"another job is writing to {data}. Wait for it, or use another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def remove_partial_files(storage: Storage, data: str) -> None:
+    """Call under `exclusive`: any half-written file is then a dead job's."""
+    for folder in (data, os.path.join(data, SHARD_FOLDER), os.path.join(data, CACHE_FOLDER)):
+        for name in storage.list(folder).files:
+            if name.startswith(".") and name.endswith(PARTIAL):
+                storage.delete(os.path.join(folder, name))
+
+
+def shard_error(data: str, shard: Shard, cause: str) -> UsageError:
+    return UsageError(f"shard {os.path.join(data, shard.path)} is damaged: {cause}. {REBUILD}")
+
+
+def check_present(storage: Storage, data: str, shard: Shard) -> None:
+    stat = storage.stat(os.path.join(data, shard.path))
+    if stat is None:
+        raise UsageError(
+            f"shard {os.path.join(data, shard.path)} is missing. Run the conversion again to rebuild it."
+        )
+    if stat.size != shard.size:
+        raise shard_error(
+            data, shard, f"it has {stat.size:,} bytes and the manifest says {shard.size:,}"
+        )
+
+
+def read_shard(storage: Storage, data: str, shard: Shard) -> Iterator[Record]:
+    """Each record, checked against its CRC and the manifest's list of cases."""
+    check_present(storage, data, shard)
+    expected = iter(shard.cases)
+    try:
+        with storage.open(os.path.join(data, shard.path)) as file:
+            for content in read_records(file):
+                record = decode_record(content)
+                if record.case_id != next(expected, None):
+                    raise DamagedShard(
+                        f"it holds {record.case_id}, which the manifest does not put there"
+                    )
+                yield record
+        if absent := list(expected):
+            raise DamagedShard(f"it lacks {some(absent)}")
+    except DamagedShard as error:
+        raise shard_error(data, shard, str(error)) from None
+
+
+def verify_shard(storage: Storage, data: str, shard: Shard) -> str | None:
+    """What is wrong with the shard, if anything."""
+    try:
+        for _ in read_shard(storage, data, shard):
+            pass
+        if sha256_of(storage, os.path.join(data, shard.path)) != shard.sha256:
+            raise shard_error(data, shard, "its SHA-256 is not the manifest's")
+    except UsageError as error:
+        return f"{error} It holds {some(shard.cases)}."
+    return None
+
+
+def find_record(storage: Storage, data: str, manifest: Manifest, case_id: str) -> Record:
+    for shard in manifest.shards:
+        if case_id in shard.cases:
+            return next(
+                record for record in read_shard(storage, data, shard) if record.case_id == case_id
+            )
+    for rejected in manifest.rejected:
+        if rejected.case == case_id:
+            raise UsageError(f"case {case_id} was rejected: {rejected.reason}. {rejected.remedy}")
+    near = difflib.get_close_matches(case_id, manifest.case_ids) or manifest.case_ids
+    raise UsageError(f"{data} has no case {case_id}. It has {some(near, 3) or 'none at all'}.")
+
+
+def extract(storage: Storage, data: str, case_id: str, output: str) -> Record:
+    """Writes the stored image and label. The label holds classes, as training sees it."""
+    record = find_record(storage, data, read_manifest(storage, data), case_id)
+    image = record.image[..., 0] if record.image.shape[3] == 1 else record.image
+    # NIfTI has no float16; float32 holds each of its values exactly.
+    save(
+        storage,
+        os.path.join(output, "image.nii.gz"),
+        nifti_image(image.astype(np.float32), record.grid.affine),
+    )
+    save(
+        storage, os.path.join(output, "label.nii.gz"), nifti_image(record.label, record.grid.affine)
+    )
+    return record
+
+
+def prune(storage: Storage, data: str) -> tuple[int, int]:
+    """Deletes the shards that the manifest does not name. Returns their count and bytes."""
+    read_manifest(storage, data)  # Before the lock, which would create the folder.
+    with exclusive(data):
+        named = {shard.path for shard in read_manifest(storage, data).shards}
+        remove_partial_files(storage, data)
+        paths = [
+            f"{SHARD_FOLDER}/{name}"
+            for name in storage.list(os.path.join(data, SHARD_FOLDER)).files
+        ]
+        stale = [
+            os.path.join(data, p) for p in paths if p.endswith(".tfrecord.gz") and p not in named
+        ]
+        size = sum(stat.size for stat in map(storage.stat, stale) if stat)
+        for path in stale:
+            storage.delete(path)
+    return len(stale), size

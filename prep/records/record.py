@@ -1,0 +1,127 @@
+"""One case as one record. docs/formats.md lists the features."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from isal import isal_zlib
+
+from prep.planning.plan import FORMAT_VERSION, Plan
+from prep.records.example import decode_example, encode_example
+from prep.scans.grid import Box, Grid, as_shape
+from prep.scans.load import LoadedCase
+from prep.sources.case import Case
+from prep.voxels.preprocess import preprocess, row_major
+from prep.voxels.resample import class_boxes
+
+_LOCATIONS_PER_CLASS = 256
+_COVARIATE = "covariate/"
+
+
+@dataclass(frozen=True)
+class Record:
+    case_id: str
+    patient: str
+    fold: int
+    covariates: dict[str, str]
+    image: np.ndarray
+    label: np.ndarray
+    grid: Grid
+    # Rows of class, x, y, z: a sample of each foreground class's voxels.
+    locations: np.ndarray
+    source_grid: Grid
+    crop: Box
+    compressed_source_label: bytes
+    erased_classes: tuple[int, ...]
+
+    def source_label(self) -> np.ndarray:
+        """The user's mask as classes, on `source_grid`."""
+        content = isal_zlib.decompress(self.compressed_source_label)
+        return np.frombuffer(content, np.uint8).reshape(self.source_grid.shape)
+
+
+def make_record(case: Case, fold: int, loaded: LoadedCase, plan: Plan) -> Record:
+    prepared = preprocess(loaded, plan)
+    assert loaded.mask is not None and prepared.label is not None
+    locations = sample_locations(prepared.label, case.id)
+    source_label = loaded.mask.as_classes_of(plan.label_values)
+    before = {plan.label_values.index(value) for value in loaded.mask.values[1:]}
+    return Record(
+        case_id=case.id,
+        patient=hashlib.sha256((case.patient or case.id).encode()).hexdigest()[:32],
+        fold=fold,
+        covariates=case.covariates,
+        image=prepared.image,
+        label=prepared.label,
+        grid=prepared.grid,
+        locations=locations,
+        source_grid=loaded.grid,
+        crop=loaded.box,
+        compressed_source_label=isal_zlib.compress(row_major(source_label).data, 1),
+        erased_classes=tuple(sorted(before - set(locations[:, 0].tolist()))),
+    )
+
+
+def sample_locations(label: np.ndarray, case_id: str) -> np.ndarray:
+    random = np.random.default_rng(list(hashlib.sha256(case_id.encode()).digest()[:16]))
+    rows = [np.empty((0, 4), np.int64)]
+    for number, reversed_box in class_boxes(label.T):
+        box = reversed_box[::-1]
+        inside = label[box] == number
+        found = np.flatnonzero(inside)
+        chosen = found[
+            random.choice(found.size, min(found.size, _LOCATIONS_PER_CLASS), replace=False)
+        ]
+        places = np.column_stack(np.unravel_index(chosen, inside.shape)) + [
+            side.start for side in box
+        ]
+        rows.append(np.column_stack([np.full(len(places), number), places]))
+    return np.concatenate(rows).astype("<u2")
+
+
+def encode_record(record: Record) -> bytes:
+    return encode_example(
+        {
+            "format_version": np.array(FORMAT_VERSION),
+            "case_id": record.case_id.encode(),
+            "patient": record.patient.encode(),
+            "fold": np.array(record.fold),
+            "shape": np.array(record.image.shape),
+            "image": record.image.tobytes(),
+            "label": record.label.tobytes(),
+            "affine": record.grid.affine + 0.0,  # Adding zero turns -0.0 into 0.0.
+            "locations": record.locations.tobytes(),
+            "source_shape": np.array(record.source_grid.shape),
+            "source_affine": record.source_grid.affine + 0.0,
+            "source_label": record.compressed_source_label,
+            "crop": np.array([(side.start, side.stop) for side in record.crop]),
+            "erased_classes": np.array(record.erased_classes, np.int64),
+            **{_COVARIATE + name: value.encode() for name, value in record.covariates.items()},
+        }
+    )
+
+
+def decode_record(content: bytes) -> Record:
+    features = decode_example(content)
+    shape = features["shape"]
+    x, y, z = (slice(start, stop) for start, stop in features["crop"].reshape(3, 2).tolist())
+    return Record(
+        case_id=features["case_id"].decode(),
+        patient=features["patient"].decode(),
+        fold=int(features["fold"][0]),
+        covariates={
+            name.removeprefix(_COVARIATE): value.decode()
+            for name, value in features.items()
+            if name.startswith(_COVARIATE)
+        },
+        image=np.frombuffer(features["image"], "<f2").reshape(shape),
+        label=np.frombuffer(features["label"], np.uint8).reshape(shape[:3]),
+        grid=Grid(as_shape(shape[:3]), features["affine"].reshape(4, 4)),
+        locations=np.frombuffer(features["locations"], "<u2").reshape(-1, 4),
+        source_grid=Grid(
+            as_shape(features["source_shape"]), features["source_affine"].reshape(4, 4)
+        ),
+        crop=(x, y, z),
+        compressed_source_label=features["source_label"],
+        erased_classes=tuple(features["erased_classes"].tolist()),
+    )

@@ -1,0 +1,107 @@
+"""Writes one shard, or recognises that it is already written."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterator
+
+from prep import memory
+from prep.findings import BadCase, JobError
+from prep.planning.cache import survey_key
+from prep.planning.plan import Plan
+from prep.planning.shards import Member, ShardTask
+from prep.planning.survey import SurveySettings
+from prep.records.manifest import Shard
+from prep.records.record import Record, decode_record, encode_record, make_record
+from prep.records.tfrecord import DamagedShard, read_records, write_records
+from prep.scans.load import open_case
+from prep.storage import Storage
+
+
+def existing_shard(storage: Storage, data: str, task: ShardTask, plan: Plan) -> Shard | None:
+    """The entry of a shard that needs no writing. Its name vouches for its content."""
+    path = os.path.join(data, task.path)
+    stat = storage.stat(path)
+    if stat is None:
+        return None
+    if task.finished is not None:
+        return task.finished if stat.size == task.finished.size else None
+    # Left by a job that was killed before its manifest.
+    erased: dict[str, tuple[int, ...]] = {}
+    cases = 0
+    try:
+        with storage.open(path) as file:
+            for content in read_records(file):
+                _note_erased(decode_record(content), plan, erased)
+                cases += 1
+    except DamagedShard:
+        return None
+    return (
+        _entry(task, sha256_of(storage, path), stat.size, erased)
+        if cases == len(task.members)
+        else None
+    )
+
+
+def write_shard(
+    storage: Storage,
+    data: str,
+    task: ShardTask,
+    plan: Plan,
+    settings: SurveySettings,
+    after_case: Callable[[], None],
+) -> Shard:
+    erased: dict[str, tuple[int, ...]] = {}
+
+    def encoded(member: Member) -> bytes:
+        record = _convert(storage, member, plan, settings)
+        _note_erased(record, plan, erased)
+        return encode_record(record)
+
+    def records() -> Iterator[bytes]:
+        for member in task.members:
+            yield encoded(member)
+            after_case()
+
+    with (
+        memory.gate().reserve(max(map(_working_bytes, task.members))),
+        storage.create(os.path.join(data, task.path)) as file,
+    ):
+        sha256, size = write_records(file, records())
+    return _entry(task, sha256, size, erased)
+
+
+def sha256_of(storage: Storage, path: str) -> str:
+    with storage.open(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+
+def _convert(storage: Storage, member: Member, plan: Plan, settings: SurveySettings) -> Record:
+    case = member.surveyed.case
+    changed = JobError(f"the files of case {case.id} changed while the job ran. Run it again.")
+    try:
+        loaded = open_case(case.images, case.label, align=settings.align).load(plan.label_values)
+    except BadCase as error:
+        raise JobError(f"{changed} They were sound when surveyed, but now {error}") from None
+    if survey_key(storage, case, settings) != member.surveyed.key:
+        raise changed
+    return make_record(case, member.fold, loaded, plan)
+
+
+def _working_bytes(member: Member) -> int:
+    summary = member.surveyed.summary
+    assert summary is not None
+    return math.prod(summary.shape) * (8 * len(summary.intensities) + 8) + 5 * member.record_bytes
+
+
+def _note_erased(record: Record, plan: Plan, erased: dict[str, tuple[int, ...]]) -> None:
+    if record.erased_classes:
+        erased[record.case_id] = tuple(
+            plan.label_values[number] for number in record.erased_classes
+        )
+
+
+def _entry(task: ShardTask, sha256: str, size: int, erased: dict[str, tuple[int, ...]]) -> Shard:
+    cases = tuple(member.id for member in task.members)
+    shapes = tuple(member.shape for member in task.members)
+    return Shard(task.path, sha256, size, task.members[0].fold, cases, shapes, erased)

@@ -1,0 +1,1 @@
+"""Step 6: what the job found, as a page and a CSV for people."""

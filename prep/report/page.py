@@ -1,0 +1,186 @@
+"""`report.html` and `findings.csv`. The page is one file, with no script and no link outside."""
+
+import base64
+import csv
+import io
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+
+from prep.findings import Finding, counted, times
+from prep.planning.decide import Decision
+from prep.planning.plan import Plan
+from prep.planning.shards import Member
+from prep.planning.survey import Summary
+from prep.report.charts import Distribution, distribution
+from prep.report.outliers import UNUSUAL, oddness
+from prep.report.pictures import colour
+from prep.sources.case import Description
+from prep.sources.splits import TRAIN_ONLY
+
+REPORT_FILE = "report.html"
+FINDINGS_FILE = "findings.csv"
+_ROWS_PER_KIND = 200
+_THUMBNAILS = 96
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    case: str
+    flag: str
+    caption: str
+    jpeg_base64: str
+
+
+def csv_text(rows: Sequence[Sequence[object]]) -> bytes:
+    """With a BOM, which spreadsheets need for UTF-8, and no text that they would run as a formula."""
+    text = io.StringIO()
+    for row in rows:
+        risky = ("=", "+", "-", "@", "\t", "\r")
+        csv.writer(text).writerow(
+            f"'{c}" if isinstance(c, str) and c.startswith(risky) else c for c in row
+        )
+    return text.getvalue().encode("utf-8-sig")
+
+
+def findings_csv(findings: Sequence[Finding]) -> bytes:
+    rows = [
+        ("rejected" if f.rejects else "warning", f.case, f.code, f.cause, f.remedy, f.file)
+        for f in findings
+    ]
+    return csv_text([("severity", "case", "code", "cause", "remedy", "file"), *rows])
+
+
+def plan_rows(plan: Plan) -> list[tuple[str, str, str]]:
+    """Each choice of the plan: its name, its value and its reason."""
+    suggested = plan.suggested
+    values = {
+        "spacing": f"{times(plan.spacing_mm)} mm",
+        **{f"channel {i}": f"{c.name}, {c.normalisation}" for i, c in enumerate(plan.channels)},
+        "labels": ", ".join(f"{label.value} = {label.name}" for label in plan.labels),
+        "patch": times(suggested.patch),
+        "batch size": str(suggested.batch_size),
+        "network": f"{len(suggested.network.strides)} stages from {suggested.network.filters} filters",
+        "mirror axes": ", ".join("xyz"[axis] for axis in suggested.mirror_axes) or "none",
+    }
+    return [(name, value, plan.reasons.get(name, "")) for name, value in values.items()]
+
+
+def render_report(
+    decision: Decision,
+    findings: Sequence[Finding],
+    description: Description,
+    thumbnail_of: Callable[[str], bytes],
+    *,
+    converted: bool,
+) -> bytes:
+    members, plan = decision.members, decision.plan
+    kinds = defaultdict(list)
+    for finding in findings:
+        kinds[finding.rejects, finding.code].append(finding)
+    context: dict[str, object] = {
+        "converted": converted,
+        "description": description,
+        "usable": len(members),
+        "rejected": len({finding.case for finding in findings if finding.rejects}),
+        "warnings": sum(not finding.rejects for finding in findings),
+        "kinds": list(kinds.values()),
+        "rows_per_kind": _ROWS_PER_KIND,
+        "findings_file": FINDINGS_FILE,
+        "counted": counted,
+        "plan": plan,
+    }
+    if plan is not None and members:
+        summaries = [m.surveyed.summary for m in members if m.surveyed.summary is not None]
+        context |= {
+            "sections": _distributions(summaries, plan),
+            "legend": [(label, colour(label.value)) for label in plan.labels[1:]],
+            "folds": _fold_balance(members, summaries, decision.fold_count),
+            "plan_rows": plan_rows(plan),
+            "thumbnails": _thumbnails(members, summaries, findings, plan, thumbnail_of),
+        }
+    template = resources.files("prep.report").joinpath("report.html.jinja").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(template).render(context).encode()
+
+
+def _distributions(summaries: list[Summary], plan: Plan) -> dict[str, list[Distribution]]:
+    volumes = defaultdict(list)
+    for summary in summaries:
+        for label in summary.labels:
+            volumes[label.value].append(label.voxels * summary.voxel_ml)
+    axes = list(enumerate("xyz"))
+    percentiles = {"low": "0.5th percentile", "median": "median", "high": "99.5th percentile"}
+    return {
+        "Shapes, in RAS order": [
+            *(distribution(f"{name} voxels", [s.shape[a] for s in summaries]) for a, name in axes),
+            *(
+                distribution(f"{name} voxels, cropped", [s.cropped_shape[a] for s in summaries])
+                for a, name in axes
+            ),
+        ],
+        "Spacings": [
+            *(
+                distribution(f"{name}, mm", [s.spacing_mm[a] for s in summaries])
+                for a, name in axes
+            ),
+            distribution("tilt from the world's axes, °", [s.obliquity_degrees for s in summaries]),
+        ],
+        "Intensities of each case": [
+            distribution(
+                f"{channel.name}, {title}",
+                [getattr(s.intensities[index], field) for s in summaries],
+            )
+            for index, channel in enumerate(plan.channels)
+            for field, title in percentiles.items()
+        ],
+        "Label volumes": [
+            distribution(f"{one.name}, ml", volumes[one.value]) for one in plan.labels[1:]
+        ],
+    }
+
+
+def _fold_balance(
+    members: list[Member], summaries: list[Summary], count: int
+) -> list[dict[str, object]]:
+    folds: dict[int, list[tuple[Member, Summary]]] = {fold: [] for fold in range(count)}
+    for member, summary in zip(members, summaries, strict=True):
+        folds.setdefault(member.fold, []).append((member, summary))
+    return [
+        {
+            "name": "training only" if fold == TRAIN_ONLY else fold,
+            "cases": len(inside),
+            "patients": len({member.surveyed.case.patient or member.id for member, _ in inside}),
+            "negative": sum(not summary.labels for _, summary in inside),
+            "with_label": Counter(label.value for _, summary in inside for label in summary.labels),
+        }
+        for fold, inside in folds.items()
+    ]
+
+
+def _thumbnails(
+    members: list[Member],
+    summaries: list[Summary],
+    findings: Sequence[Finding],
+    plan: Plan,
+    thumbnail_of: Callable[[str], bytes],
+) -> list[Thumbnail]:
+    # A warning that most cases share says nothing about which to look at.
+    frequency = Counter(finding.code for finding in findings)
+    warned = {f.case: f.code for f in findings if frequency[f.code] <= _THUMBNAILS // 4}
+    ranked = sorted(
+        zip(members, summaries, oddness(summaries, plan), strict=True),
+        key=lambda row: (row[0].id not in warned, -row[2][0]),
+    )
+    return [
+        Thumbnail(
+            member.id,
+            ", ".join(filter(None, [warned.get(member.id), why if distance > UNUSUAL else ""])),
+            f"{times(summary.shape)} at {times(summary.spacing_mm)} mm",
+            base64.b64encode(thumbnail_of(member.surveyed.key)).decode(),
+        )
+        for member, summary, (distance, why) in ranked[:_THUMBNAILS]
+    ]

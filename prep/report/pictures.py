@@ -1,0 +1,106 @@
+"""Slices with a mask drawn over them, for reports, TensorBoard and the demo."""
+
+import colorsys
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from prep.scans.grid import Spacing, as_shape, bounding_box
+
+_FIRST_COLOURS = (
+    (255, 80, 70),
+    (60, 200, 255),
+    (255, 215, 0),
+    (90, 230, 110),
+    (225, 120, 255),
+    (255, 150, 40),
+)
+_THUMBNAIL_PIXELS = 128
+
+
+def colour(value: int) -> tuple[int, ...]:
+    """One colour for each label value, in every picture."""
+    if 0 < value <= len(_FIRST_COLOURS):
+        return _FIRST_COLOURS[value - 1]
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(value * 0.381966 % 1, 0.7, 1))
+
+
+def busiest_point(classes: np.ndarray) -> tuple[int, int, int]:
+    """A labelled voxel in the axial slice with most of them; the centre if there is none."""
+    box = bounding_box(classes)
+    if box is None:
+        return as_shape(np.array(classes.shape) // 2)
+    inside = classes[box] != 0
+    z = inside.sum(axis=(0, 1)).argmax()
+    y = inside[:, :, z].sum(axis=0).argmax()
+    row = np.flatnonzero(inside[:, y, z])
+    return as_shape(np.add((row[len(row) // 2], y, z), [side.start for side in box]))
+
+
+def three_views(
+    image: np.ndarray,
+    classes: np.ndarray,
+    values: Sequence[int],
+    spacing_mm: Spacing,
+    pixels: int,
+    point: tuple[int, int, int] | None = None,
+) -> Image.Image:
+    """The axial, coronal and sagittal slice through a point of an RAS volume, side by side.
+
+    The patient's right is on the right, as is the front in the sagittal view.
+    """
+    point = point or busiest_point(classes)
+    cuts = [tuple(point[a] if a == axis else slice(None) for a in range(3)) for axis in (2, 1, 0)]
+    planes = [image[cut].astype(np.float32) for cut in cuts]
+    ordered = np.sort(
+        np.concatenate([plane.ravel()[:: plane.size // 4096 + 1] for plane in planes])
+    )
+    low, high = ordered[ordered.size // 100], ordered[-1 - ordered.size // 100]
+    palette = [part for value in values for part in colour(value)]
+    scale = pixels / max(np.multiply(image.shape, spacing_mm))
+    sides = (
+        np.maximum(1, np.rint(np.multiply(image.shape, spacing_mm) * scale)).astype(int).tolist()
+    )
+    sheet = Image.new("RGB", (3 * pixels, pixels))
+    for index, (axis, cut, plane) in enumerate(zip((2, 1, 0), cuts, planes, strict=True)):
+        width, height = (side for other, side in enumerate(sides) if other != axis)
+        grey = (np.clip((plane - low) / (high - low or 1), 0, 1) * 255).astype(np.uint8)
+        view = _upright(grey).resize((width, height), Image.Resampling.BILINEAR).convert("RGB")
+        marks = _upright(classes[cut].astype(np.uint8)).resize(
+            (width, height), Image.Resampling.NEAREST
+        )
+        opacity = Image.fromarray(_opacity(np.asarray(marks)))
+        marks.putpalette(palette)
+        view.paste(marks.convert("RGB"), mask=opacity)
+        sheet.paste(view, (index * pixels + (pixels - width) // 2, (pixels - height) // 2))
+    return sheet
+
+
+def case_thumbnail(
+    image: np.ndarray, classes: np.ndarray, values: Sequence[int], spacing_mm: Spacing
+) -> bytes:
+    content = io.BytesIO()
+    three_views(image, classes, values, spacing_mm, _THUMBNAIL_PIXELS).save(
+        content, "JPEG", quality=80, subsampling=0
+    )
+    return content.getvalue()
+
+
+def stacked(rows: Sequence[Image.Image]) -> Image.Image:
+    return Image.fromarray(np.concatenate([np.asarray(row) for row in rows]))
+
+
+def _upright(plane: np.ndarray) -> Image.Image:
+    return Image.fromarray(np.ascontiguousarray(plane.T[::-1]))
+
+
+def _opacity(marks: np.ndarray) -> np.ndarray:
+    """A solid outline and a faint fill, which leaves the anatomy visible."""
+    edge = np.zeros(marks.shape, bool)
+    for ahead, behind in ((np.s_[1:], np.s_[:-1]), (np.s_[:, 1:], np.s_[:, :-1])):
+        differs = marks[ahead] != marks[behind]
+        edge[ahead] |= differs
+        edge[behind] |= differs
+    return (marks != 0) * (edge * np.uint8(205) + np.uint8(50))

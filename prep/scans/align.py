@@ -1,0 +1,73 @@
+"""Brings a further channel or a mask onto the grid of a case's first image."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from prep.findings import BadCase, Finding
+from prep.scans.grid import Grid
+from prep.scans.scan import Scan
+
+# Headers round their affines. This much moves no voxel to a neighbour's place.
+SAME_GRID_VOXELS = 0.05
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How one file's voxels reach `target`: by reordering alone, or also by resampling."""
+
+    scan: Scan
+    target: Grid
+    resamples: bool
+
+    def apply(self, voxels: np.ndarray, *, order: int, fill: float) -> np.ndarray:
+        orientation = self.scan.grid.orientation_to(self.target)
+        voxels = orientation.apply(voxels)
+        if not self.resamples:
+            return voxels
+        from scipy import ndimage
+
+        to_source = np.linalg.solve(
+            self.scan.grid.reoriented(orientation).affine, self.target.affine
+        )
+
+        def sample(source: np.ndarray, order: int, mode: str) -> np.ndarray:
+            result = np.empty(self.target.shape, source.dtype, order="F")
+            ndimage.affine_transform(source, to_source, output=result, order=order, mode=mode)
+            return result
+
+        result = sample(voxels.astype(np.float32) if order else voxels, order, "nearest")
+        result[sample(np.ones(voxels.shape, np.uint8), 0, "grid-constant") == 0] = fill
+        return result
+
+
+def place(
+    scan: Scan, role: str, first: Scan, target: Grid, align: bool
+) -> tuple[Placement, list[Finding]]:
+    grid = scan.grid.reoriented(scan.grid.orientation_to(target))
+    if grid.shape == target.shape and target.gap_voxels(grid) <= SAME_GRID_VOXELS:
+        return Placement(scan, target, resamples=False), []
+    both = f"the {role} is {scan.grid} but the image is {first.grid}"
+    if not align:
+        remedy = f"Export the {role} on the image's grid, or pass --align to resample it by world position."
+        raise BadCase("other-grid", both, remedy, scan.path)
+    covered, kept = _share_inside(target, grid), _share_inside(grid, target)
+    if covered == kept == 0:
+        remedy = f"Register the {role} to the image: --align only follows the headers."
+        raise BadCase(
+            "other-grid", f"{both}, and they do not overlap in the world", remedy, scan.path
+        )
+    cause = (
+        f"the {role} was resampled onto the image's grid by world position: "
+        f"it covers {covered:.0%} of the image, and {1 - kept:.0%} of it lies outside"
+    )
+    finding = Finding("aligned", cause, "Check the overlay: --align does not register.", scan.path)
+    return Placement(scan, target, resamples=True), [finding]
+
+
+def _share_inside(grid: Grid, other: Grid) -> float:
+    """The share of `grid` that lies within `other`, judged on a lattice of points."""
+    lines = [(np.arange(32) + 0.5) * size / 32 - 0.5 for size in grid.shape]
+    points = np.stack(np.meshgrid(*lines, [1.0])).reshape(4, -1)
+    there = np.linalg.solve(other.affine, grid.affine @ points)[:3].T + 0.5
+    return float(((there >= 0) & (there <= other.shape)).all(axis=1).mean())

@@ -1,0 +1,89 @@
+"""Which names are scans, and which files make up one scan."""
+
+import os
+import re
+
+from prep.findings import BadCase
+from prep.storage import Storage
+
+NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img", ".mgz", ".mgh")
+ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
+DICOM_SUFFIXES = (".dcm", ".ima")
+_SUFFIXES = NIBABEL_SUFFIXES + ITK_SUFFIXES + DICOM_SUFFIXES
+_DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file\s*:)\s*(.+?)\s*$", re.MULTILINE)
+
+
+def is_clutter(name: str) -> bool:
+    """What operating systems and archivers leave behind."""
+    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
+
+
+def suffix(path: str) -> str:
+    """The scan suffix in lower case; empty if there is none."""
+    lower = path.lower()
+    return next((suffix for suffix in _SUFFIXES if lower.endswith(suffix)), "")
+
+
+def stem(path: str) -> str:
+    name = os.path.basename(path.rstrip("/"))
+    return name[: len(name) - len(suffix(name))]
+
+
+def scan_names(names: list[str]) -> list[str]:
+    """The names that are scans, with one name for each .hdr and .img pair."""
+    scans = [name for name in names if suffix(name) and not is_clutter(name)]
+    headers = {stem(name) for name in scans if suffix(name).startswith((".hdr", ".mhd", ".nhdr"))}
+    return [
+        name for name in scans if not (suffix(name).startswith(".img") and stem(name) in headers)
+    ]
+
+
+def is_dicom_file(storage: Storage, path: str) -> bool:
+    if suffix(path):
+        return suffix(path) in DICOM_SUFFIXES
+    if os.path.basename(path) == "DICOMDIR" or not storage.is_file(path):
+        return False
+    return storage.read(path, 132)[128:] == b"DICM"
+
+
+def is_dicom_series(storage: Storage, folder: str, names: list[str]) -> bool:
+    """Whether a folder holds slices. A few files tell, so that listing stays quick."""
+    names = [name for name in names if not is_clutter(name)]
+    if any(suffix(name) in DICOM_SUFFIXES for name in names):
+        return True
+    unnamed = [name for name in names if not suffix(name)]
+    return any(
+        is_dicom_file(storage, os.path.join(folder, name)) for name in unnamed[:3] + unnamed[-1:]
+    )
+
+
+def pair(storage: Storage, path: str) -> tuple[str, str]:
+    """The header and the voxel file of a .hdr and .img pair, given either."""
+    given = suffix(path)
+    base, other = path[: -len(given)], ".img" if given.startswith(".hdr") else ".hdr"
+    endings = (other + ".gz", other) if given.endswith(".gz") else (other, other + ".gz")
+    names = [base + spelling for ending in endings for spelling in (ending, ending.upper())]
+    found = next((name for name in names if storage.is_file(name)), names[0])
+    return (path, found) if other == ".img" else (found, path)
+
+
+def members(storage: Storage, path: str) -> list[str]:
+    """Every file that is read for the scan at `path`, whether or not it exists."""
+    if storage.is_folder(path):
+        return [
+            os.path.join(path, name) for name in storage.list(path).files if not is_clutter(name)
+        ]
+    if not storage.is_file(path):
+        return [path]
+    if suffix(path).startswith((".hdr", ".img")):
+        return list(pair(storage, path))
+    if suffix(path) in (".mhd", ".nhdr"):
+        named = _DATA_FILE.search(storage.read(path, 1 << 20))
+        # LIST and printf patterns name a file for each slice, which ITK resolves.
+        if named and not re.match(rb"LOCAL$|LIST\b|.*%\d*d", named[1]):
+            return [path, os.path.join(os.path.dirname(path), os.fsdecode(named[1]))]
+    return [path]
+
+
+def missing(path: str) -> BadCase:
+    return BadCase("missing-file", "a file is missing", "Restore it, or leave the case out.", path)

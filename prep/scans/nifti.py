@@ -1,0 +1,153 @@
+"""NIfTI, Analyze and MGZ.
+
+nibabel parses the headers with its checks off, because it repairs some faults (zero spacing
+becomes 1 mm) with only a log line.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import nibabel
+import numpy as np
+from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHError, MGHHeader
+from nibabel.spatialimages import HeaderDataError
+from nibabel.spm2analyze import Spm2AnalyzeHeader
+
+from prep.findings import BadCase, Finding, times
+from prep.scans import files
+from prep.scans.grid import Grid, Shape
+from prep.scans.scan import EXPORT_AGAIN, Scan, checked_grid, no_orientation, not_scalar, split_axes
+from prep.scans.streams import inflated, read_bytes
+from prep.storage import Storage
+
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns.
+_FORMS_AGREE_VOXELS = 0.1
+
+
+def open_with_nibabel(path: str) -> Scan:
+    is_pair = files.suffix(path).startswith((".hdr", ".img"))
+    header_path, voxel_path = files.pair(Storage(), path) if is_pair else (path, path)
+    with inflated(header_path) as file:
+        start = file.read(nibabel.Nifti2Header.sizeof_hdr)
+    try:
+        if files.suffix(path) in (".mgz", ".mgh"):
+            return _open_mgh(path, start)
+        header = _parse(start, is_pair, path)
+        shape, channels = split_axes(header.get_data_shape(), path)
+        # A single file's voxels cannot start inside its header, whatever the header says.
+        offset = max(header.get_data_offset(), 0 if is_pair else header.single_vox_offset)
+        read = _reader(voxel_path, header, offset, shape, channels)
+        if isinstance(header, nibabel.Nifti1Header):
+            grid, warnings = _nifti_grid(header, shape, path)
+            return Scan(path, grid, channels, read, warnings, header)
+        _check_pixdim(header, path)
+        # Loaded whole for the sake of SPM's .mat file, which overrides the header.
+        grid = checked_grid(shape, nibabel.Spm2AnalyzeImage.load(header_path).affine, path)
+        return Scan(path, grid, channels, read, (no_orientation(path, "the format is Analyze"),))
+    except BadCase:
+        raise
+    except (HeaderDataError, MGHError, KeyError, OverflowError, ValueError) as error:
+        raise BadCase("bad-header", f"the header is invalid: {error}", EXPORT_AGAIN, path) from None
+
+
+def _parse(start: bytes, is_pair: bool, path: str) -> Any:
+    kinds: list[Any] = [nibabel.Nifti1Header, nibabel.Nifti2Header]
+    for kind in [*kinds, Spm2AnalyzeHeader] if is_pair else kinds:
+        if kind.may_contain_header(start):
+            return kind(start[: kind.sizeof_hdr], check=False)
+    cause = "the file does not start with a whole NIfTI header"
+    raise BadCase("damaged-file", cause, EXPORT_AGAIN, path)
+
+
+def _open_mgh(path: str, start: bytes) -> Scan:
+    if len(start) < DATA_OFFSET or start[:4] != b"\0\0\0\1":
+        cause = "the file does not start with a whole MGH header"
+        raise BadCase("damaged-file", cause, EXPORT_AGAIN, path)
+    header = MGHHeader(start[:DATA_OFFSET], check=False)
+    shape, channels = split_axes(header.get_data_shape(), path)
+    # nibabel fills in a default orientation and then sets the flag, so look at the bytes.
+    oriented = start[28:30] != b"\0\0"
+    warnings = () if oriented else (no_orientation(path, "the header sets no orientation"),)
+    grid = checked_grid(shape, header.get_affine(), path)
+    return Scan(path, grid, channels, _reader(path, header, DATA_OFFSET, shape, channels), warnings)
+
+
+def _reader(
+    path: str, header: Any, offset: int, shape: Shape, channels: int
+) -> Callable[[], np.ndarray]:
+    dtype = header.get_data_dtype()
+    if dtype.kind not in "iuf":
+        raise not_scalar("RGB" if dtype.names else "complex" if dtype.kind == "c" else "bits", path)
+    slope, intercept = header.get_slope_inter()
+
+    def read() -> np.ndarray:
+        content = read_bytes(path, offset, math.prod(shape) * channels * dtype.itemsize)
+        voxels = content.view(dtype)
+        if not dtype.isnative:
+            voxels = voxels.byteswap(inplace=True).view(dtype.newbyteorder())
+        if slope not in (None, 1) or intercept not in (None, 0):
+            voxels = _scaled(voxels, slope, intercept or 0.0)
+        return voxels.reshape(*shape, channels, order="F")
+
+    return read
+
+
+def _scaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    """Computed in float64 and rounded once, as a plain file of the same values was."""
+    values, step = np.empty(stored.size, np.float32), 1 << 16
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start in range(0, stored.size, step):
+            values[start : start + step] = (
+                stored[start : start + step] * np.float64(slope) + intercept
+            )
+    return values
+
+
+def _check_pixdim(header: Any, path: str) -> None:
+    spacing = header["pixdim"][1:4]
+    if not (np.abs(spacing) > 0).all():
+        cause = f"the spacing is zero on an axis ({times(spacing.tolist())})"
+        raise BadCase("bad-geometry", cause, "Write the true spacing into the header.", path)
+
+
+def _qform(header: Any, path: str) -> np.ndarray:
+    _check_pixdim(header, path)
+    header = header.copy()
+    pixdim = header["pixdim"]
+    pixdim[0] = -1 if pixdim[0] < 0 else 1  # The standard reads a qfac of 0 as 1.
+    return np.asarray(header.get_qform())
+
+
+def _nifti_grid(header: Any, shape: Shape, path: str) -> tuple[Grid, tuple[Finding, ...]]:
+    scale = _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
+
+    def in_mm(affine: np.ndarray) -> Grid:
+        return checked_grid(shape, np.diag([scale, scale, scale, 1.0]) @ affine, path)
+
+    has_sform, has_qform = header["sform_code"] > 0, header["qform_code"] > 0
+    if not has_sform:
+        if has_qform:
+            return in_mm(_qform(header, path)), ()
+        _check_pixdim(header, path)
+        warning = no_orientation(path, "neither sform nor qform is set")
+        return in_mm(header.get_base_affine()), (warning,)
+    grid = in_mm(header.get_sform())
+    _check_pixdim(header, path)
+    if not has_qform:
+        return grid, ()
+    remedy = "Find out which form is right, and write it to both."
+    try:
+        other = in_mm(_qform(header, path))
+    except (HeaderDataError, ValueError):
+        return grid, (
+            Finding("forms-disagree", "the qform is invalid; the sform is used", remedy, path),
+        )
+    if np.linalg.det(grid.affine) * np.linalg.det(other.affine) < 0:
+        cause = "the sform and qform have opposite handedness, so left and right may be swapped"
+        raise BadCase("forms-disagree", cause, remedy, path)
+    if grid.gap_voxels(other) <= _FORMS_AGREE_VOXELS:
+        return grid, ()
+    gap_mm = np.linalg.norm((grid.affine - other.affine) @ grid.corners(), axis=0).max()
+    cause = f"the sform and qform disagree by up to {gap_mm:.2f} mm; the sform is used"
+    return grid, (Finding("forms-disagree", cause, remedy, path),)

@@ -1,0 +1,126 @@
+"""A folder of images beside a folder of masks: the Decathlon and nnU-Net raw layouts."""
+
+import os
+import re
+from collections import Counter, defaultdict
+
+from prep.findings import Finding, counted, some
+from prep.scans import files
+from prep.sources.case import Case, Description, ListingOptions, Source, lacking
+from prep.sources.dataset_json import DatasetJson, parse_labels
+from prep.storage import Storage, read_json
+
+CHANNEL_NUMBER = re.compile(r"(.+)_(\d{4})")
+_IMAGE_FOLDERS = ("imagestr", "images")
+_LABEL_FOLDERS = ("labelstr", "labels", "masks")
+
+
+def image_folder(folders: list[str]) -> str | None:
+    return _first_named(folders, _IMAGE_FOLDERS)
+
+
+def list_paired(storage: Storage, root: str, options: ListingOptions) -> Source:
+    path = os.path.join(root, "dataset.json")
+    declared = read_json(storage, path, DatasetJson) if storage.is_file(path) else DatasetJson()
+    folders = storage.list(root).folders
+    images = scans_in(storage, os.path.join(root, image_folder(folders) or "imagesTr"))
+    masks = scans_in(
+        storage, os.path.join(root, _first_named(folders, _LABEL_FOLDERS) or "labelsTr")
+    )
+    listed = {files.stem(pair.image) for pair in declared.training}
+    named = listed | {files.stem(mask) for mask in masks}
+    numbered = any(files.stem(p).endswith("_0000") and files.stem(p) not in named for p in images)
+    if declared.dataset:
+        cases = [
+            Case(
+                id, tuple(_join(root, p) for p in one.images), one.label and _join(root, one.label)
+            )
+            for id, one in declared.dataset.items()
+        ]
+    elif numbered:
+        cases = _with_masks(group_channels(images, len(declared.channels)), masks, listed)
+    elif declared.training:
+        cases = [
+            Case(
+                files.stem(one.image),
+                (_join(root, one.image),),
+                one.label and _join(root, one.label),
+            )
+            for one in declared.training
+        ]
+    else:
+        cases = _with_masks([Case(files.stem(image), (image,)) for image in images], masks, listed)
+    layout = (
+        "nnU-Net raw" if numbered or declared.dataset or declared.channel_names else "Decathlon"
+    )
+    labels = parse_labels(declared.labels, path) if declared.labels else None
+    warnings = _left_out(images + masks if options.needs_labels else images, cases, path)
+    description = Description(
+        layout, declared.channels, declared.channels, labels, warnings=warnings
+    )
+    return Source(description, tuple(cases))
+
+
+def scans_in(storage: Storage, folder: str) -> list[str]:
+    """The scan files and DICOM folders that lie directly in a folder."""
+    listing = storage.list(folder)
+    inner = [os.path.join(folder, name) for name in listing.folders if not files.is_clutter(name)]
+    series = [
+        path for path in inner if files.is_dicom_series(storage, path, storage.list(path).files)
+    ]
+    return [os.path.join(folder, name) for name in files.scan_names(listing.files)] + series
+
+
+def group_channels(paths: list[str], channels: int) -> list[Case]:
+    """Cases from files named `<id>_0000`. If `channels` is 0, the usual count is expected."""
+    found: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    for path in paths:
+        named = CHANNEL_NUMBER.fullmatch(files.stem(path))
+        found[named[1] if named else files.stem(path)].append((int(named[2]) if named else 0, path))
+    channels = channels or Counter(map(len, found.values())).most_common(1)[0][0]
+    cases = []
+    for id, entries in found.items():
+        numbers, images = zip(*sorted(entries), strict=True)
+        fault = None
+        if list(numbers) != list(range(channels)):
+            expected = "_0000" + (f" to _{channels - 1:04}" if channels > 1 else "")
+            cause = (
+                f"the files {some(map(os.path.basename, images))} are not the channels {expected}"
+            )
+            fault = Finding(
+                "channel-count", cause, "Give each channel one file.", images[0], rejects=True
+            )
+        cases.append(Case(id, images, fault=fault))
+    return cases
+
+
+def _with_masks(cases: list[Case], masks: list[str], listed: set[str]) -> list[Case]:
+    by_id: dict[str, list[str | None]] = defaultdict(list)
+    for mask in masks:
+        by_id[files.stem(mask)].append(mask)
+    # Two masks of one name give two cases of one id, which stops the job as any collision does.
+    paired = [
+        Case(c.id, c.images, m, fault=c.fault) for c in cases for m in by_id.get(c.id, [None])
+    ]
+    for id in sorted((by_id.keys() | listed) - {case.id for case in cases}):
+        label = by_id.get(id, [None])[0]
+        fault = lacking("image", "Add the image, or remove the case's other traces.", label or "")
+        paired.append(Case(id, (), label, fault=fault))
+    return paired
+
+
+def _left_out(present: list[str], cases: list[Case], path: str) -> tuple[Finding, ...]:
+    used = {file for case in cases for file in (*case.images, case.label)}
+    unused = [file for file in present if file not in used]
+    if not unused:
+        return ()
+    cause = f"dataset.json leaves out {counted(len(unused), 'file')}: {some(map(os.path.basename, unused))}"
+    return (Finding("not-listed", cause, "List them there if they should be used.", path),)
+
+
+def _first_named(folders: list[str], names: tuple[str, ...]) -> str | None:
+    return next((folder for name in names for folder in folders if folder.lower() == name), None)
+
+
+def _join(root: str, path: str) -> str:
+    return os.path.normpath(os.path.join(root, path.replace("\\", "/")))

@@ -1,0 +1,182 @@
+"""A CSV with a row for each case, as a program writes it or as a spreadsheet saves it."""
+
+import csv
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from prep.findings import Finding, UsageError, some
+from prep.sources.case import Case, Description, ListingOptions, Source, lacking
+from prep.storage import Storage, read_text
+
+SUFFIXES = (".csv", ".tsv", ".txt")
+_OWN_COLUMNS = ("case", "label", "patient", "fold")
+_MAX_FOLD = 999
+_PERSONAL_COLUMN = re.compile(r"name|birth|dob|mrn|accession|address|phone|e_?mail|(^|_)date|date$")
+_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}\b.*|(19|20)\d\d[01]\d[0-3]\d")
+_PERSON = re.compile(r"[^\W\d]+\^[^\W\d].*|[A-Z][^\W\dA-Z]+,? [A-Z][^\W\dA-Z]+")
+_PATH = re.compile(
+    r"(/|\.\.?[/\\]|[A-Za-z]:\\|\w+://).+|.+\.(nii|gz|nrrd|mh[ad]|dcm|mgz)", re.IGNORECASE
+)
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+_GROUPED_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+Row = dict[str, str]
+
+
+def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
+    columns, rows, delimiter = _read(read_text(storage, path), path)
+    images = [name for name in columns if _is_image(name)]
+    if "image" in images and len(images) > 1:
+        raise UsageError(
+            f"{path} has the columns {some(images)}. Use either image, or one image_<channel> "
+            "for each channel; rename any that is not a scan."
+        )
+    if options.needs_labels and "label" not in columns:
+        raise UsageError(
+            f"{path} has the columns {some(columns, 12)}, but no label column with the masks."
+        )
+    dropped = [_column_name(name) for name in options.drop_columns]
+    if unknown := [name for name in dropped if name not in columns]:
+        raise UsageError(
+            f"--drop-columns names {some(unknown)}, but {path} has {some(columns, 20)}."
+        )
+    for row in rows.values():
+        row.update({name: "" for name in dropped if name in ("patient", "fold")})
+    kept, warnings = [], []
+    for name in (name for name in columns if name not in (*_OWN_COLUMNS, *images, *dropped)):
+        values = [row[name] for row in rows.values() if row[name]]
+        if _mostly(_PATH, values):
+            cause = f"the column {name} holds paths, and is not stored"
+            warnings.append(
+                Finding("column", cause, "Call it image_<channel> if it is a channel.", path)
+            )
+            continue
+        kept.append(name)
+        warnings += _privacy_warnings(name, values, path)
+        warnings += _read_decimal_commas(name, list(rows.values()), delimiter, path)
+    cases = [_case(row, line, images, kept, path) for line, row in rows.items()]
+    channels = () if images == ["image"] else tuple(name.removeprefix("image_") for name in images)
+    return Source(
+        Description("CSV", channels, columns=tuple(kept), warnings=tuple(warnings)), tuple(cases)
+    )
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"\s+", "_", cell.strip().lower())
+
+
+def _is_image(column: str) -> bool:
+    return column == "image" or column.startswith("image_")
+
+
+def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    # Strict, because a stray quote would otherwise swallow the cases after it.
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    for cells in reader:
+        if any(cell.strip() for cell in cells):
+            yield reader.line_num, [cell.strip() for cell in cells]
+
+
+def _read(text: str, path: str) -> tuple[list[str], dict[int, Row], str]:
+    """The columns, the rows by line number, and the delimiter. Titles above the header are skipped."""
+    lines = io.StringIO(text, newline="").readlines()
+    for start, line in enumerate(lines[:100]):
+        for delimiter in ",;\t|":
+            header = [_column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
+            if "case" in header and any(map(_is_image, header)):
+                try:
+                    records = [
+                        (start + n, cells)
+                        for n, cells in _records("".join(lines[start:]), delimiter)
+                    ]
+                except csv.Error as error:
+                    raise UsageError(
+                        f"{path} is not valid CSV: {error}. Look for a stray quote."
+                    ) from None
+                return *_rows(records, path), delimiter
+    raise UsageError(
+        f"{path} has no header row with the columns case and image (or image_<channel>). "
+        f"It starts with: {text[:80].strip()!r}"
+    )
+
+
+def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[list[str], dict[int, Row]]:
+    header = [_column_name(cell) for cell in records[0][1]]
+    columns = [name for name in header if name]
+    if twice := [name for name, count in Counter(columns).items() if count > 1]:
+        raise UsageError(f"{path} has the column {some(twice)} twice. Rename or remove one.")
+    rows = {}
+    for line, cells in records[1:]:
+        if any(cells[len(header) :]):
+            raise UsageError(
+                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
+                "Put quotes around any value that holds the delimiter."
+            )
+        if [_column_name(cell) for cell in cells] != header:  # Joined files repeat their header.
+            rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+    return columns, rows
+
+
+def _case(row: Row, line: int, images: list[str], kept: list[str], path: str) -> Case:
+    def resolved(cell: str) -> str:
+        return os.path.normpath(os.path.join(os.path.dirname(path), cell.replace("\\", "/")))
+
+    if not row["case"]:
+        raise UsageError(f"{path}, line {line}: the case cell is empty. Give the case an id.")
+    if empty := [name for name in images if not row[name]]:
+        return Case(
+            row["case"], (), fault=lacking(some(empty), f"Fill the cell on line {line}.", path)
+        )
+    return Case(
+        id=row["case"],
+        images=tuple(resolved(row[name]) for name in images),
+        label=resolved(row["label"]) if row.get("label") else None,
+        patient=row.get("patient") or None,
+        fold=_fold(row.get("fold", ""), line, path),
+        covariates={name: row[name] for name in kept},
+    )
+
+
+def _fold(cell: str, line: int, path: str) -> int | None:
+    if not cell:
+        return None
+    whole = re.fullmatch(r"(\d+)([.,]0*)?", cell)
+    if not whole or int(whole[1]) > _MAX_FOLD:
+        raise UsageError(
+            f"{path}, line {line}: the fold is {cell!r}. "
+            f"Use a whole number from 0 to {_MAX_FOLD}, or leave it empty."
+        )
+    return int(whole[1])
+
+
+def _mostly(pattern: re.Pattern[str], values: list[str]) -> bool:
+    return 2 * sum(bool(pattern.fullmatch(value)) for value in values) > len(values)
+
+
+def _privacy_warnings(name: str, values: list[str], path: str) -> list[Finding]:
+    # Names differ from row to row, unlike the two capitalised words of a site or a scanner.
+    people = _mostly(_PERSON, values) and 4 * len(set(values)) > len(values)
+    if not (_PERSONAL_COLUMN.search(name) or _mostly(_DATE, values) or people):
+        return []
+    cause = f"the column {name} looks like names or dates, and is stored in every record"
+    return [Finding("personal-column", cause, f"Pass --drop-columns {name} to leave it out.", path)]
+
+
+def _read_decimal_commas(name: str, rows: list[Row], delimiter: str, path: str) -> list[Finding]:
+    """Rewrites 63,5 as 63.5, so that both spellings give one record."""
+    with_comma = [row for row in rows if "," in row[name]]
+    if not with_comma or not all(_DECIMAL_COMMA.fullmatch(row[name]) for row in with_comma):
+        return []
+    if delimiter != ";" and all(_GROUPED_DIGITS.fullmatch(row[name]) for row in with_comma):
+        cause = f"{with_comma[0][name]} in the column {name} may be a decimal or thousands; it is kept as text"
+        return [
+            Finding("column", cause, "Write numbers with a decimal point and no grouping.", path)
+        ]
+    for row in with_comma:
+        row[name] = row[name].replace(",", ".")
+    return []

@@ -1,0 +1,97 @@
+"""The one path from a loaded case to network input, and its inverse for masks.
+
+Conversion and prediction both call `preprocess`, so a model never meets other voxels than those
+it was trained on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from prep.findings import BadCase, times
+from prep.limits import check_size
+from prep.planning.plan import Plan
+from prep.scans.grid import Box, Grid, Shape, Spacing
+from prep.scans.load import LoadedCase
+from prep.voxels.normalise import normalise
+from prep.voxels.resample import (
+    coarse_axis,
+    resample_classes,
+    resample_image,
+    resample_linear,
+    resampled_shape,
+)
+
+_FLOAT16_MAX = 65504.0
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`image` is float16 X × Y × Z × C and `label` uint8 X × Y × Z; both lie on `grid`."""
+
+    image: np.ndarray
+    label: np.ndarray | None
+    grid: Grid
+
+
+def planned_shape(cropped: Sequence[int], spacing_mm: Spacing, channels: int, plan: Plan) -> Shape:
+    """The stored shape of a case, if the plan can take it."""
+    if channels != len(plan.channels):
+        names = ", ".join(channel.name for channel in plan.channels)
+        cause = f"the case has {channels} channel(s) but the data set has {len(plan.channels)} ({names})"
+        raise BadCase(
+            "channel-count", cause, "Give every case the same channels, in the same order."
+        )
+    shape = resampled_shape(cropped, spacing_mm, plan.spacing_mm)
+    subject = f"resampling from {times(spacing_mm)} mm to {times(plan.spacing_mm)} mm would give"
+    check_size(shape, channels, subject, "Check the spacing and units in the header.", "")
+    return shape
+
+
+def preprocess(case: LoadedCase, plan: Plan) -> Prepared:
+    """Normalises and resamples. It uses up `case.channels`, to hold one copy of a large scan."""
+    cropped = case.grid.cropped(case.box)
+    shape = planned_shape(cropped.shape, cropped.spacing_mm, len(case.channels), plan)
+    coarse = coarse_axis(cropped.spacing_mm, plan.spacing_mm)
+    normalise(case.channels, plan.channels)
+    image = np.empty((*shape, len(plan.channels)), np.float16)
+    for index in range(len(plan.channels)):
+        values = resample_image(case.channels.pop(0), shape, coarse)
+        np.clip(values, -_FLOAT16_MAX, _FLOAT16_MAX, out=values)
+        _transpose_into(image[..., index], values)
+    label = None
+    if case.mask is not None:
+        classes = case.mask.as_classes_of(plan.label_values)[case.box]
+        label = row_major(resample_classes(classes, shape, coarse))
+    return Prepared(image, label, cropped.resized(shape))
+
+
+def restore_classes(scores: np.ndarray, grid: Grid, box: Box, plan: Plan) -> np.ndarray:
+    """The best class of each voxel of `grid`, from X × Y × Z × classes scores on the stored grid.
+
+    One class is resampled at a time, so memory does not grow with their number.
+    """
+    cropped = grid.cropped(box)
+    coarse = coarse_axis(cropped.spacing_mm, plan.spacing_mm)
+    classes = np.zeros(grid.shape, np.uint8, order="F")
+    best = np.full(cropped.shape, -np.inf, np.float32, order="F")
+    for number in range(scores.shape[3]):
+        score = resample_linear(np.asfortranarray(scores[..., number]), cropped.shape, coarse)
+        np.copyto(classes[box], number, where=score > best)
+        np.maximum(best, score, out=best)
+    return classes
+
+
+def row_major(voxels: np.ndarray) -> np.ndarray:
+    """A copy with z fastest in memory, as records store it."""
+    result = np.empty(voxels.shape, voxels.dtype)
+    _transpose_into(result, voxels)
+    return result
+
+
+def _transpose_into(target: np.ndarray, source: np.ndarray) -> None:
+    # A few planes at a time stay in the cache, which a whole volume does not.
+    step = max(1, (1 << 16) // (source.shape[0] * source.shape[2]))
+    for y in range(0, source.shape[1], step):
+        target[:, y : y + step] = source[:, y : y + step].astype(target.dtype)

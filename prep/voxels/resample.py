@@ -1,0 +1,137 @@
+"""Resampling between two grids with the same outer faces, one axis at a time.
+
+Spline interpolation is linear in the voxels and separable, so each axis is one banded matrix.
+That gives the values of `ndimage.zoom(grid_mode=True, mode="nearest")` at BLAS's speed.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+from scipy import ndimage
+
+from prep.scans.grid import Box, Shape, Spacing, as_shape
+
+ANISOTROPY = 3.0
+_BLOCK_ROWS = 48
+NEAREST, LINEAR, CUBIC = 0, 1, 3
+
+
+def resampled_shape(shape: Sequence[int], spacing_mm: Spacing, target_mm: Spacing) -> Shape:
+    sizes = zip(shape, spacing_mm, target_mm, strict=True)
+    return as_shape([max(1, round(size * (old / new))) for size, old, new in sizes])
+
+
+def coarse_axis(*spacings_mm: Spacing) -> int | None:
+    """The one axis, if any, whose slices are too far apart to interpolate between."""
+    for spacing in spacings_mm:
+        if max(spacing) > ANISOTROPY * min(spacing):
+            return spacing.index(max(spacing)) if spacing.count(max(spacing)) == 1 else None
+    return None
+
+
+def resample_image(voxels: np.ndarray, shape: Shape, coarse: int | None) -> np.ndarray:
+    """Cubic, without overshooting the source's range; whole slices along `coarse`."""
+    if voxels.shape == shape:
+        return voxels
+    smooth = tuple(axis for axis in range(3) if axis != coarse)
+    low, high = voxels.min(axis=smooth, keepdims=True), voxels.max(axis=smooth, keepdims=True)
+    for axis in sorted(smooth, key=lambda axis: shape[axis] / voxels.shape[axis]):
+        if voxels.shape[axis] != shape[axis]:
+            voxels = _along(voxels, _weights(voxels.shape[axis], shape[axis], CUBIC), axis)
+    np.clip(voxels, low, high, out=voxels)
+    if coarse is not None and voxels.shape[coarse] != shape[coarse]:
+        voxels = voxels.T.take(_nearest(voxels.shape[coarse], shape[coarse]), axis=2 - coarse).T
+    return voxels
+
+
+def resample_linear(voxels: np.ndarray, shape: Shape, coarse: int | None) -> np.ndarray:
+    if voxels.shape == shape:
+        return voxels
+    return _through(voxels, _linear_weights(voxels.shape, shape, coarse))
+
+
+def resample_classes(classes: np.ndarray, shape: Shape, coarse: int | None) -> np.ndarray:
+    """Each voxel takes the class with the largest linear weight; foreground wins a tie."""
+    if classes.shape == shape:
+        return classes
+    weights = _linear_weights(classes.shape, shape, coarse)
+    result = np.zeros(shape, np.uint8, order="F")
+    # Zeroed pages cost nothing until touched, and each class touches only its own box.
+    best, foreground = (np.zeros(shape, np.float32, order="F") for _ in range(2))
+    reached = []
+    for number, box in class_boxes(classes):
+        rows = [
+            np.flatnonzero(w[:, side].any(axis=1)) for w, side in zip(weights, box, strict=True)
+        ]
+        if not all(found.size for found in rows):
+            continue
+        target = tuple(slice(found[0], found[-1] + 1) for found in rows)
+        parts = [w[new, old] for w, new, old in zip(weights, target, box, strict=True)]
+        share = _through(classes[box] == number, parts)
+        np.copyto(result[target], number, where=share > best[target])
+        np.maximum(best[target], share, out=best[target])
+        foreground[target] += share
+        reached.append(target)
+    for target in reached:
+        np.copyto(result[target], 0, where=best[target] + foreground[target] < 1 - 1e-5)
+    return result
+
+
+def class_boxes(classes: np.ndarray) -> list[tuple[int, Box]]:
+    """Each foreground class that is present, with the box around it."""
+    boxes = ndimage.find_objects(classes.T)
+    return [(number, box[::-1]) for number, box in enumerate(boxes, 1) if box is not None]
+
+
+def _linear_weights(old: Sequence[int], new: Shape, coarse: int | None) -> list[np.ndarray]:
+    return [_weights(old[a], new[a], NEAREST if a == coarse else LINEAR) for a in range(3)]
+
+
+def _nearest(old: int, new: int) -> np.ndarray:
+    return (2 * np.arange(new) + 1) * old // (2 * new)
+
+
+@lru_cache(maxsize=32)
+def _weights(old: int, new: int, order: int) -> np.ndarray:
+    """The `new` × `old` matrix that resamples a line."""
+    if order == NEAREST or old == new:
+        return np.eye(old, dtype=np.float32)[_nearest(old, new)]
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    weights = np.zeros((new, old), np.float32)
+    # A voxel's influence falls below float32's precision within 16 voxels, so impulses 40 apart
+    # do not meet, and one interpolation yields every 40th column.
+    period = min(old, 40)
+    for first in range(period):
+        comb = np.zeros(old)
+        comb[first::period] = 1
+        response = ndimage.map_coordinates(comb, [centres], order=order, mode="nearest")
+        teeth = np.clip(np.rint((centres - first) / period), 0, (old - 1 - first) // period)
+        weights[np.arange(new), first + period * teeth.astype(int)] = response
+    weights[np.abs(weights) < 1e-8] = 0
+    return weights
+
+
+def _through(voxels: np.ndarray, weights: Iterable[np.ndarray]) -> np.ndarray:
+    by_growth = sorted(enumerate(weights), key=lambda item: item[1].shape[0] / item[1].shape[1])
+    for axis, matrix in by_growth:
+        voxels = _along(voxels, matrix, axis)
+    return voxels
+
+
+def _along(voxels: np.ndarray, weights: np.ndarray, axis: int) -> np.ndarray:
+    source = np.asfortranarray(voxels, np.float32).T
+    slower, faster = math.prod(voxels.shape[axis + 1 :]), math.prod(voxels.shape[:axis])
+    source = source.reshape(slower, voxels.shape[axis], faster)
+    result = np.empty((slower, len(weights), faster), np.float32)
+    for start in range(0, len(weights), _BLOCK_ROWS):
+        rows = slice(start, start + _BLOCK_ROWS)
+        used = np.flatnonzero(weights[rows].any(axis=0))
+        band = slice(used[0], used[-1] + 1)
+        if faster == 1:
+            np.matmul(source[:, band, 0], weights[rows, band].T, out=result[:, rows, 0])
+        else:
+            np.matmul(weights[rows, band], source[:, band], out=result[:, rows])
+    shape = [len(weights) if other == axis else size for other, size in enumerate(voxels.shape)]
+    return result.reshape(shape[::-1]).T
