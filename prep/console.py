@@ -2,12 +2,11 @@
 
 import argparse
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from prep.findings import BadCase, Finding, JobError, UsageError
-
-_SHOWN_WARNINGS_PER_KIND = 5
 
 
 def run_command(command: Callable[[], int]) -> int:
@@ -26,36 +25,37 @@ def run_command(command: Callable[[], int]) -> int:
     return status
 
 
-def progress_bar(title: str, total: float, counts: str = "{n_fmt}/{total_fmt}") -> Any:
+def progress_bar(
+    title: str, total: float, counts: str = "{n_fmt}/{total_fmt}, ", initial: float = 0
+) -> Any:
     """Shows the time left. In a log file it writes a line every ten seconds."""
     from tqdm import tqdm
 
     live = sys.stderr.isatty()
-    shape = "{desc} {percentage:3.0f}% " + ("|{bar:20}| " if live else "") + counts
-    shape += " {elapsed} spent, {remaining} left{postfix}" + ("" if live else "\n")
+    shape = "{desc} {percentage:3.0f}%" + (" |{bar:20}| " if live else ": ") + counts
+    shape += "{elapsed} spent, {remaining} left{postfix}" + ("" if live else "\n")
+    interval = 0.2 if live else 10
     return tqdm(
         desc=title,
         total=total,
+        initial=initial,
         bar_format=shape,
-        mininterval=0.2 if live else 10,
+        mininterval=interval,
         miniters=0,
-        smoothing=0.05,
+        smoothing=0,
     )
 
 
-def print_findings(findings: Sequence[Finding]) -> None:
+def print_findings(findings: Sequence[Finding], most_warnings: int = 5) -> None:
     """Every rejection, and the first few warnings of each kind."""
-    shown: dict[str, int] = {}
+    warnings: Counter[str] = Counter()
     for finding in sorted(findings, key=lambda finding: finding.rejects):
-        shown[finding.code] = shown.get(finding.code, 0) + (not finding.rejects)
-        if finding.rejects or shown[finding.code] <= _SHOWN_WARNINGS_PER_KIND:
+        warnings[finding.code] += not finding.rejects
+        if finding.rejects or warnings[finding.code] <= most_warnings:
             print(f"{'rejected' if finding.rejects else 'warning'}: {finding}", file=sys.stderr)
-    for code, count in shown.items():
-        if count > _SHOWN_WARNINGS_PER_KIND:
-            print(
-                f"warning: {count - _SHOWN_WARNINGS_PER_KIND:,} more of the kind {code}",
-                file=sys.stderr,
-            )
+    for code, count in warnings.items():
+        if count > most_warnings:
+            print(f"warning: {count - most_warnings:,} more of the kind {code}", file=sys.stderr)
 
 
 def at_least(lowest: int) -> Callable[[str], int]:

@@ -54,10 +54,7 @@ def cached_survey(
         survey = survey_case(case.images, case.label, settings)
     except PermissionError as error:
         # Not cached: granting access changes neither size nor time.
-        finding = Finding(
-            "unreadable", "permission to read is denied", "Grant it.", error.filename, rejects=True
-        )
-        return "", Survey(None, (finding,))
+        return "", Survey(None, (files.unreadable(error).finding,))
     storage.write(
         os.path.join(output, CACHE_FOLDER, key), msgspec.msgpack.encode(survey), durable=False
     )

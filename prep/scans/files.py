@@ -87,3 +87,7 @@ def members(storage: Storage, path: str) -> list[str]:
 
 def missing(path: str) -> BadCase:
     return BadCase("missing-file", "a file is missing", "Restore it, or leave the case out.", path)
+
+
+def unreadable(error: PermissionError) -> BadCase:
+    return BadCase("unreadable", "permission to read is denied", "Grant it.", error.filename or "")

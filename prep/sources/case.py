@@ -46,7 +46,7 @@ class ListingOptions(msgspec.Struct, frozen=True):
     image_patterns: tuple[str, ...] = ()
     label_pattern: str | None = None
     drop_columns: tuple[str, ...] = ()
-    # Set for prediction: the model's channel count. Masks are then not looked for.
+    # Set for prediction: the model's channel count. Masks are then optional.
     predict_channels: int | None = None
 
     @property

@@ -146,7 +146,7 @@ def _checked(case: Case, options: ListingOptions) -> Case:
         cause = f"the id is longer than the limit of {MAX_ID_BYTES} bytes"
         return Case(case.id, (), fault=Finding("bad-id", cause, "Shorten it.", rejects=True))
     if not options.needs_labels:
-        return msgspec.structs.replace(case, label=None)
+        return case
     if case.label is None and case.fault is None:
         remedy = "Add its mask; one that is all background marks a negative case."
         return msgspec.structs.replace(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prep.findings import BadCase, times
+from prep.findings import BadCase, counted, times
 from prep.limits import check_size
 from prep.planning.plan import Plan
 from prep.scans.grid import Box, Grid, Shape, Spacing
@@ -35,14 +35,18 @@ class Prepared:
     grid: Grid
 
 
-def planned_shape(cropped: Sequence[int], spacing_mm: Spacing, channels: int, plan: Plan) -> Shape:
-    """The stored shape of a case, if the plan can take it."""
+def check_channels(channels: int, plan: Plan) -> None:
     if channels != len(plan.channels):
         names = ", ".join(channel.name for channel in plan.channels)
-        cause = f"the case has {channels} channel(s) but the data set has {len(plan.channels)} ({names})"
+        cause = f"the case has {counted(channels, 'channel')} but the data set has {len(plan.channels)} ({names})"
         raise BadCase(
             "channel-count", cause, "Give every case the same channels, in the same order."
         )
+
+
+def planned_shape(cropped: Sequence[int], spacing_mm: Spacing, channels: int, plan: Plan) -> Shape:
+    """The stored shape of a case, if the plan can take it."""
+    check_channels(channels, plan)
     shape = resampled_shape(cropped, spacing_mm, plan.spacing_mm)
     subject = f"resampling from {times(spacing_mm)} mm to {times(plan.spacing_mm)} mm would give"
     check_size(shape, channels, subject, "Check the spacing and units in the header.", "")

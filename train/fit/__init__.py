@@ -1,0 +1,1 @@
+"""Step 2: settles a run's choices, then trains, saves and resumes."""

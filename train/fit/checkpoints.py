@@ -1,0 +1,68 @@
+"""The two newest states of a run, each one file that appears whole or not at all."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from prep.findings import UsageError
+from prep.storage import PARTIAL, Storage
+from train.run_folder import DamagedArrays, read_arrays, write_arrays
+
+_FOLDER = "checkpoints"
+_KEPT = 2
+
+
+class Position(msgspec.Struct):
+    """Where a run stands, besides its weights."""
+
+    step: int = 0
+    seconds: float = 0.0
+    pace: list[int] = []
+    monitored_dice: list[float] = []
+
+
+class Checkpoints:
+    def __init__(self, storage: Storage, run: str) -> None:
+        self._storage, self._folder = storage, os.path.join(run, _FOLDER)
+
+    def paths(self) -> list[str]:
+        """The newest first."""
+        names = [
+            name for name in self._storage.list(self._folder).files if name.startswith("step-")
+        ]
+        return [os.path.join(self._folder, name) for name in reversed(names)]
+
+    def save(self, state: Mapping[str, np.ndarray], position: Position) -> None:
+        path = os.path.join(self._folder, f"step-{position.step:09}.npz")
+        write_arrays(
+            self._storage,
+            path,
+            {**state, "position": np.frombuffer(msgspec.json.encode(position), np.uint8)},
+        )
+        # Any later one is the damaged checkpoint that this run resumed from before.
+        kept = [one for one in self.paths() if one <= path][:_KEPT]
+        for name in self._storage.list(self._folder).files:
+            stale = os.path.join(self._folder, name)
+            if stale not in kept and (name.startswith("step-") or name.endswith(PARTIAL)):
+                self._storage.delete(stale)
+
+    def newest(self) -> tuple[dict[str, np.ndarray], Position] | None:
+        paths = self.paths()
+        for path in paths:
+            try:
+                state = read_arrays(self._storage, path)
+            except DamagedArrays as error:
+                print(
+                    f"warning: {path} is damaged ({error}); trying the checkpoint before it.",
+                    file=sys.stderr,
+                )
+                continue
+            return state, msgspec.json.decode(state.pop("position").tobytes(), type=Position)
+        if paths:
+            raise UsageError(
+                f"every checkpoint in {self._folder} is damaged. Delete that folder to start anew."
+            )
+        return None

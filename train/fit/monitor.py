@@ -1,0 +1,92 @@
+"""TensorBoard: curves, and Dice and pictures on a fixed set of held-out patches."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from prep.records.manifest import Shard
+from prep.report.pictures import busiest_point, stacked, three_views
+from train.device import Device
+from train.inputs.batches import plain_patches
+from train.inputs.data import Data
+from train.run_folder import RunConfig
+from train.score.dice import confusion_matrix, dice_of
+
+_PICTURES, _PIXELS = 3, 192
+
+
+class Board:
+    def __init__(self, run: str) -> None:
+        self._writer = tf.summary.create_file_writer(os.path.join(run, "tensorboard"))
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        with self._writer.as_default(step):
+            for name, value in values.items():
+                tf.summary.scalar(name, value)
+        self._writer.flush()
+
+    def picture(self, step: int, name: str, pixels: np.ndarray, description: str) -> None:
+        with self._writer.as_default(step):
+            tf.summary.image(name, pixels[None], description=description)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Monitor:
+    """With no held-out cases it watches training cases, and says so in its curves' names."""
+
+    def __init__(
+        self,
+        data: Data,
+        shards: Sequence[Shard],
+        name: str,
+        config: RunConfig,
+        model: keras.Model,
+        device: Device,
+    ) -> None:
+        self._config, self._name = config, name
+        patches = plain_patches(
+            data, shards, config.targets, config.patch, 1.0, seed=0, shuffle=False
+        )
+        self._patches = [
+            (image.astype(np.float16), label.astype(np.uint8), weight > 0)
+            for image, label, weight in patches.take(
+                config.settings.monitor_patches
+            ).as_numpy_iterator()
+        ]
+        self._forward: Any = tf.function(model, jit_compile=device.is_gpu, autograph=False)
+
+    def check(self, board: Board, step: int) -> float:
+        """Dice, pooled over the patches and averaged over the labels that occur."""
+        targets = self._config.targets
+        classes = len(targets.labels)
+        confusion = np.zeros((classes, classes), np.int64)
+        for index, (image, label, labelled) in enumerate(self._patches):
+            logits = self._forward(image[None].astype(np.float32))[0].numpy()
+            predicted = targets.class_scores(logits).argmax(axis=-1)
+            confusion += confusion_matrix(label[labelled], predicted[labelled], classes)
+            if index < _PICTURES:
+                point, spacing = busiest_point(label), self._config.plan.spacing_mm
+                rows = [
+                    three_views(image[..., 0], one, targets.values, spacing, _PIXELS, point)
+                    for one in (label, predicted)
+                ]
+                board.picture(
+                    step,
+                    f"{self._name}/patch_{index}",
+                    np.asarray(stacked(rows)),
+                    "Truth above, prediction below",
+                )
+        scores = {one.name: dice_of(confusion, [n]) for n, one in enumerate(targets.labels) if n}
+        dice = {name: score for name, score in scores.items() if score is not None}
+        mean = float(np.mean(list(dice.values()))) if dice else 0.0
+        board.scalars(
+            step,
+            {f"{self._name}/dice": mean} | {f"{self._name}/dice/{k}": v for k, v in dice.items()},
+        )
+        return mean

@@ -1,0 +1,39 @@
+"""`python -m train preview`: a picture of augmented patches, as the network will see them."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from prep.report.pictures import stacked, three_views
+from train.device import find_device
+from train.fit.run import batches_of, new_config
+from train.fit.step import augmenter_of
+from train.fusion import compiled
+from train.inputs.data import Data
+from train.settings import Settings
+
+_COLUMNS, _ROWS, _PIXELS, _GAP = 3, 6, 150, 12
+
+
+def write_preview(data: Data, output: str, requested: Settings) -> None:
+    config = new_config(data, requested, find_device())
+    augment = compiled(augmenter_of(config).__call__)
+    patches = (
+        batches_of(data, config).map(lambda window, random: augment(*window, random)).unbatch()
+    )
+    cells = []
+    for image, label, weight in patches.take(_COLUMNS * _ROWS).as_numpy_iterator():
+        shown = np.where(weight > 0, image[..., 0], image[..., 0].min())
+        views = three_views(shown, label, config.targets.values, config.plan.spacing_mm, _PIXELS)
+        cells.append(np.pad(np.asarray(views), [(0, _GAP), (0, _GAP), (0, 0)], constant_values=255))
+    rows = [
+        Image.fromarray(np.hstack(cells[start : start + _COLUMNS]))
+        for start in range(0, len(cells), _COLUMNS)
+    ]
+    content = io.BytesIO()
+    stacked(rows).save(content, "PNG")
+    data.storage.write(output, content.getvalue())
+    print(
+        f"Wrote {len(cells)} patches of {config.plan.channels[0].name} to {output}. Voxels that count in no loss are black."
+    )

@@ -1,0 +1,49 @@
+"""Decides whether an output folder may be trained into, and with which settled choices."""
+
+import os
+
+import msgspec
+
+from prep.findings import UsageError
+from prep.storage import Storage
+from train.fit.checkpoints import Checkpoints
+from train.inputs.data import Data
+from train.run_folder import WEIGHTS_FILE, RunConfig, read_config
+from train.settings import FREE_ON_RESUME, Settings
+
+
+def earlier_config(storage: Storage, run: str, requested: Settings, data: Data) -> RunConfig | None:
+    """The config of the run in this folder, if it is the one asked for. None if there is no work to keep."""
+    finished = storage.is_file(os.path.join(run, WEIGHTS_FILE))
+    if not finished and not Checkpoints(storage, run).paths():
+        return None
+    config = read_config(storage, run)
+    changes = [
+        f"{name} was {_text(old)} and is now {_text(new)}"
+        for name in Settings.__struct_fields__
+        if name not in FREE_ON_RESUME
+        and (old := getattr(config.requested, name)) != (new := getattr(requested, name))
+    ]
+    if config.data_digest != data.digest:
+        changes.append("the data set's records have changed")
+    if changes:
+        remedy = "Use another --output" + (
+            ", with --init to start from these weights."
+            if finished
+            else ", or the first command to resume."
+        )
+        raise UsageError(
+            f"{run} holds {'a finished' if finished else 'an unfinished'} run, and {'; '.join(changes)}. {remedy}"
+        )
+    free = {
+        name: getattr(requested, name)
+        for name in FREE_ON_RESUME
+        if getattr(requested, name) != getattr(config.requested, name)
+    }
+    return msgspec.structs.replace(
+        config, settings=msgspec.structs.replace(config.settings, **free), requested=requested
+    )
+
+
+def _text(value: object) -> str:
+    return "unset" if value is None else msgspec.json.encode(value).decode()

@@ -1,0 +1,51 @@
+"""How far a run has come, and the learning rate there.
+
+Under `--minutes` the schedule is cut into equal parts, and the number of steps in each is chosen
+from the clock as it begins. That list, the pace, is saved: the run ends on time on a machine whose
+speed varies, and can still be repeated exactly.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+PARTS = 50
+_WARM_UP = 0.04
+
+
+@dataclass
+class Schedule:
+    """Give `steps` for an even schedule. Otherwise `pace` holds the parts chosen so far."""
+
+    steps: int | None = None
+    pace: list[int] = field(default_factory=list)
+
+    @property
+    def total_steps(self) -> int | None:
+        """None while the clock still has a say."""
+        return self.steps or (sum(self.pace) if len(self.pace) >= PARTS else None)
+
+    def extend(self, step: int, seconds_left: float, step_seconds: float) -> None:
+        """Chooses the next parts, if `step` lies beyond those chosen."""
+        while self.total_steps is None and step >= sum(self.pace):
+            parts_left = PARTS - len(self.pace)
+            steps = round(max(0.0, seconds_left) / step_seconds / parts_left)
+            self.pace.append(1 if parts_left == 1 and step == 0 and steps == 0 else steps)
+
+    def progress(self, step: float) -> float:
+        """From 0 at the start to 1 after the last step."""
+        if self.steps:
+            return step / self.steps
+        for part, steps in enumerate(self.pace):
+            if step < steps:
+                return (part + step / steps) / max(PARTS, len(self.pace))
+            step -= steps
+        return min(1.0, len(self.pace) / PARTS)
+
+    def rate_factor(self, step: int) -> float:
+        """A linear warm-up, and a cosine decay to zero."""
+        progress = self.progress(step + 0.5)
+        return min(1.0, progress / _WARM_UP) * (1 + math.cos(math.pi * progress)) / 2
+
+    def final_pace(self) -> tuple[int, ...]:
+        """With the parts that an early stop never reached left empty."""
+        return (*self.pace, *[0] * (PARTS - len(self.pace)))

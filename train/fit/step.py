@@ -1,0 +1,150 @@
+"""One optimiser step: augment, forward, loss and gradients on each device, then one update.
+
+Keras's `jit_compile` quietly turns XLA off under several replicas. So the function that gives the
+gradients is compiled, and they are summed and applied outside it, to one master copy of the weights.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from train.device import Device
+from train.fusion import compiled, fuse_normalisation
+from train.inputs.patches import Window
+from train.model.augment import Augmenter
+from train.model.loss import supervised_losses
+from train.model.unet import with_deep_supervision
+from train.model.weights import get_weights, model_of, set_weights
+from train.run_folder import RunConfig
+
+_OPTIMISER = "optimiser/"
+
+
+def augmenter_of(config: RunConfig) -> Augmenter:
+    plan = config.plan
+    return Augmenter(
+        config.settings.augmentation,
+        config.patch,
+        plan.spacing_mm,
+        len(plan.channels),
+        config.mirror_axes,
+    )
+
+
+class Trainer:
+    def __init__(self, config: RunConfig, device: Device) -> None:
+        self._config, self._device = config, device
+        self.model, self._master, self._strides = self._build()
+        self._optimiser = _optimiser(config, self._master.trainable_variables)
+        self._strategy = (
+            tf.distribute.MirroredStrategy(device.names) if len(device.names) > 1 else None
+        )
+        self._replica = self._master
+        if self._strategy:
+            with self._strategy.scope():
+                self._replica = self._build()[1]
+        self._replicas_stale = True
+        self._augment = compiled(augmenter_of(config).__call__)
+        self._losses = compiled(self._batch_loss)
+        self._replica_gradients = tf.function(
+            self._gradients, jit_compile=device.is_gpu, autograph=False
+        )
+        self.gradients = tf.function(self._summed_gradients, autograph=False)
+        self._update = tf.function(self._apply, jit_compile=device.is_gpu, autograph=False)
+        self._broadcast = tf.function(self._copy_to_replicas, autograph=False)
+
+    def distribute(self, batches: tf.data.Dataset) -> Any:
+        return (
+            self._strategy.experimental_distribute_dataset(batches) if self._strategy else batches
+        )
+
+    def step(self, batches: Sequence[Any], learning_rate: float) -> Any:
+        """One update from the mean gradient of the batches. Returns their loss, without waiting for it."""
+        if self._strategy and self._replicas_stale:
+            self._broadcast()
+        total = self.gradients(batches[0], self.loss_scale)
+        for batch in batches[1:]:
+            total = tf.nest.map_structure(tf.add, total, self.gradients(batch, self.loss_scale))
+        loss, gradients = total
+        self._update(gradients, tf.constant(learning_rate, tf.float32))
+        self._replicas_stale = True
+        return loss
+
+    @property
+    def loss_scale(self) -> Any:
+        scale = getattr(self._optimiser, "dynamic_scale", None)
+        return tf.constant(1.0) if scale is None else tf.identity(scale.value)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """The weights of every head, and all that the optimiser and the loss scale remember."""
+        slots = {
+            f"{_OPTIMISER}{index}": np.array(one.numpy())
+            for index, one in enumerate(self._optimiser.variables)
+        }
+        return get_weights(self._master) | slots
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        set_weights(self._master, state)
+        for index, variable in enumerate(self._optimiser.variables):
+            variable.assign(state[f"{_OPTIMISER}{index}"])
+        self._replicas_stale = True
+
+    def _build(self) -> tuple[keras.Model, keras.Model, list[tuple[int, ...]]]:
+        settings = self._config.settings
+        model = model_of(self._config, settings.precision)
+        if not self._device.is_gpu:
+            fuse_normalisation(model)
+        if not settings.deep_supervision:
+            return model, model, [(1, 1, 1)]
+        return model, *with_deep_supervision(model, self._config.network, settings.seed)
+
+    def _batch_loss(self, label: Any, levels: list[Any], weight: Any) -> Any:
+        losses = supervised_losses(
+            label, levels, self._strides, weight, self._config.targets.membership
+        )
+        return tf.reduce_sum(losses) / (self._config.batch_size * self._config.settings.accumulate)
+
+    def _gradients(self, batch: tuple[Window, Any], scale: Any) -> tuple[Any, list[Any]]:
+        window, random = batch
+        image, label, weight = self._augment(*window, random)
+        with tf.GradientTape() as tape:
+            loss = self._losses(label, tf.nest.flatten(self._replica(image, training=True)), weight)
+            scaled = loss * scale
+        return loss, tape.gradient(scaled, self._replica.trainable_variables)
+
+    def _summed_gradients(self, batch: Any, scale: Any) -> tuple[Any, list[Any]]:
+        if not self._strategy:
+            return self._replica_gradients(batch, scale)
+        parts = self._strategy.run(self._replica_gradients, (batch, scale))
+        with tf.device(self._device.names[0]):
+            return tf.nest.map_structure(
+                lambda part: self._strategy.reduce("SUM", part, axis=None), parts
+            )
+
+    def _apply(self, gradients: list[Any], learning_rate: Any) -> None:
+        self._optimiser.learning_rate = learning_rate
+        self._optimiser.apply(gradients, self._master.trainable_variables)
+
+    def _copy_to_replicas(self) -> None:
+        for copy, variable in zip(self._replica.weights, self._master.weights, strict=True):
+            copy.value.assign(variable.value)
+
+
+def _optimiser(config: RunConfig, variables: list[Any]) -> Any:
+    settings = config.settings
+    optimiser = keras.optimizers.AdamW(
+        settings.learning_rate,
+        weight_decay=settings.weight_decay,
+        beta_2=0.99,
+        global_clipnorm=settings.clip_norm,
+    )
+    optimiser.exclude_from_weight_decay(
+        [variable for variable in variables if len(variable.shape) == 1]
+    )
+    if settings.precision == "mixed_float16":
+        optimiser = keras.optimizers.LossScaleOptimizer(optimiser)
+    optimiser.build(variables)
+    return optimiser

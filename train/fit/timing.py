@@ -1,0 +1,60 @@
+"""The choices that a run makes by the clock. They are made once, and saved in config.json."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+import numpy as np
+
+from train.settings import Settings
+
+# Saving, and leaving the interpreter.
+_CLOSING_SECONDS = 2.0
+_MOST_FOR_VALIDATION = 1 / 3
+_MOST_CHECKS, _MOST_PATCHES = 20, 16
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    """The time of one call, once the first has compiled it. Slow work is called less often."""
+    work()
+    taken: list[float] = []
+    while len(taken) < 3 and sum(taken) < 1:
+        started = time.monotonic()
+        work()
+        taken.append(time.monotonic() - started)
+    return float(np.median(taken))
+
+
+def fit_validation(
+    settings: Settings, case_seconds: Sequence[float], spent: float
+) -> tuple[Settings, float, list[str]]:
+    """Bounds the last validation to fit `--minutes`. Returns the seconds to keep for it, and notes."""
+    assert settings.minutes is not None
+    notes, left = [], 60 * settings.minutes - spent - _CLOSING_SECONDS
+    cases = len(case_seconds[: settings.validate_cases])
+    if (
+        settings.validate_cases is None
+        and cases > 1
+        and sum(case_seconds) > _MOST_FOR_VALIDATION * left
+    ):
+        cases = max(1, int(np.searchsorted(np.cumsum(case_seconds), _MOST_FOR_VALIDATION * left)))
+        settings = msgspec.structs.replace(settings, validate_cases=cases)
+        notes.append(
+            f"Scoring all {len(case_seconds)} held-out cases would take about {sum(case_seconds):.0f} s, too much of the "
+            f"budget, so only {cases} will be. --validate-cases sets the number."
+        )
+    reserve = sum(case_seconds[:cases]) + _CLOSING_SECONDS
+    if spent + reserve > 60 * settings.minutes:
+        notes.append(
+            f"The run cannot end within {settings.minutes:g} minutes: {spent:.0f} s are spent and validation needs "
+            f"about {reserve:.0f} s. Training is cut to the least possible."
+        )
+    return settings, reserve, notes
+
+
+def size_monitor(settings: Settings, expected_steps: int) -> Settings:
+    """Checks during training see a tenth as many patches as training does, forwards only."""
+    checks = settings.monitor_checks or int(np.clip(expected_steps // 20, 1, _MOST_CHECKS))
+    patches = expected_steps * (settings.batch_size or 1) * settings.accumulate // (10 * checks)
+    patches = settings.monitor_patches or int(np.clip(patches, 1, _MOST_PATCHES))
+    return msgspec.structs.replace(settings, monitor_checks=checks, monitor_patches=patches)

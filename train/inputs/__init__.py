@@ -1,0 +1,1 @@
+"""Step 1: records become batches of patches, with `tf.data`."""

@@ -1,0 +1,81 @@
+"""Opens DATA for training: its manifest and plan, checked against each other, and its folds."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prep.findings import UsageError, counted
+from prep.planning.plan import PLAN_FILE, Plan, read_plan
+from prep.records.dataset import check_present, shard_error
+from prep.records.manifest import Manifest, Shard, read_manifest
+from prep.records.shard import sha256_of
+from prep.storage import Storage
+from train.model.shapes import ShapeError
+
+_CONVERT_AGAIN = "Run the conversion again to apply the edit, or undo it."
+
+
+@dataclass(frozen=True)
+class Data:
+    path: str
+    manifest: Manifest
+    plan: Plan
+    storage: Storage
+
+    @property
+    def digest(self) -> str:
+        """Changes whenever any record does: shards are named by their content."""
+        return hashlib.sha256(
+            " ".join(shard.path for shard in self.manifest.shards).encode()
+        ).hexdigest()[:32]
+
+    def held_out(self, fold: int | str) -> list[Shard]:
+        if fold != "all" and fold not in range(self.manifest.folds):
+            raise UsageError(
+                f"there is no fold {fold}: {self.path} has folds 0 to {self.manifest.folds - 1}."
+            )
+        return [shard for shard in self.manifest.shards if shard.fold == fold]
+
+    def training(self, fold: int | str) -> list[Shard]:
+        held_out = self.held_out(fold)
+        if len(held_out) == len(self.manifest.shards):
+            raise UsageError(
+                f"fold {fold} holds out all {counted(case_count(held_out), 'case')}, leaving none to train on. "
+                "Pass --fold all to train on everything."
+            )
+        return [shard for shard in self.manifest.shards if shard.fold != fold]
+
+    def check_digests(self, shards: Sequence[Shard]) -> None:
+        """Names a damaged shard, which TensorFlow's own errors do not."""
+        for shard in shards:
+            if sha256_of(self.storage, os.path.join(self.path, shard.path)) != shard.sha256:
+                raise shard_error(self.path, shard, "its SHA-256 is not the manifest's")
+
+
+def case_count(shards: Sequence[Shard]) -> int:
+    return sum(len(shard.cases) for shard in shards)
+
+
+def open_data(path: str) -> Data:
+    storage = Storage()
+    manifest = read_manifest(storage, path)
+    if manifest.plan is None or not manifest.shards:
+        raise UsageError(f"{path} holds no case: all were rejected. See its report.html.")
+    plan_path = os.path.join(path, PLAN_FILE)
+    plan = read_plan(storage, plan_path) if storage.is_file(plan_path) else manifest.plan
+    for axis, edited, stored in (
+        ("channel", plan.channels, manifest.plan.channels),
+        ("class", plan.labels, manifest.plan.labels),
+    ):
+        if len(edited) != len(stored):
+            raise ShapeError(
+                f"the {axis} axis has size {len(stored)} in the records but {len(edited)} in {plan_path}. {_CONVERT_AGAIN}"
+            )
+    if plan.voxel_settings != manifest.plan.voxel_settings:
+        raise UsageError(
+            f"{plan_path} has another spacing, normalisation or labels than the shards. {_CONVERT_AGAIN}"
+        )
+    for shard in manifest.shards:
+        check_present(storage, path, shard)
+    return Data(path, manifest, plan, storage)

@@ -1,0 +1,86 @@
+"""Intensity changes on batch × X × Y × Z × C float32, with an amount for each sample and channel."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from keras import ops
+
+from train.model.layers import Tensor
+
+_SPACE = (1, 2, 3)
+_TINY = 1e-7
+# Noise is read from a table, from a random start: cheaper than a generator, and alike on every back
+# end. The length is prime, so the pattern lines up with no patch's rows.
+_NOISE = np.random.default_rng(0).standard_normal(65_537, np.float32)
+
+
+def per_channel(amounts: Tensor) -> Tensor:
+    return amounts[:, None, None, None, :]
+
+
+def add_noise(image: Tensor, sigma: Tensor, start: Tensor) -> Tensor:
+    first = ops.cast(start * _NOISE.size, "int32")
+    index = (first + ops.arange(math.prod(image.shape[1:]), dtype="int32")) % _NOISE.size
+    return image + per_channel(sigma) * ops.reshape(ops.take(_NOISE, index), image.shape)
+
+
+def soften(image: Tensor, sigma: Tensor, resolution: Tensor, axes: Sequence[int]) -> Tensor:
+    """A Gaussian blur, then a trip through a coarser grid. On each axis both are one small matrix."""
+    image = ops.transpose(image, (0, 4, 1, 2, 3))
+    for axis in axes:
+        size = image.shape[axis + 2]
+        matrix = ops.matmul(_coarse_trip(size, resolution), _gaussian(size, sigma))
+        old = "xyz"[axis]
+        image = ops.einsum(f"bcn{old},bcxyz->bc{'xyz'.replace(old, 'n')}", matrix, image)
+    return ops.transpose(image, (0, 2, 3, 4, 1))
+
+
+def _gaussian(size: int, sigma: Tensor) -> Tensor:
+    line = np.arange(size, dtype=np.float32)
+    exponent = -0.5 * ops.square((line[:, None] - line) / ops.maximum(sigma, 1e-3)[..., None, None])
+    weights = ops.where(exponent > -12, ops.exp(exponent), 0.0)
+    return weights / ops.sum(weights, axis=-1, keepdims=True)
+
+
+def _coarse_trip(size: int, resolution: Tensor) -> Tensor:
+    """Down to `resolution` of the voxels by nearest neighbour, and up again linearly."""
+    line = np.arange(size, dtype=np.float32)
+    count = ops.maximum(ops.round(size * resolution), 1.0)[..., None, None]
+    step = size / count
+    place = ops.minimum(ops.maximum((line[:, None] + 0.5) / step - 0.5, 0.0), count - 1)
+    below = ops.floor(place)
+    return sum(
+        share
+        * ops.cast(ops.minimum(ops.floor((coarse + 0.5) * step), size - 1.0) == line, "float32")
+        for coarse, share in ((below, 1 - (place - below)), (below + 1, place - below))
+    )
+
+
+def change_contrast(image: Tensor, factor: Tensor, real: Tensor) -> Tensor:
+    """About the mean, within the old range."""
+    mean, (low, high) = _mean(image, real), _range(image)
+    changed = ops.minimum(ops.maximum((image - mean) * per_channel(factor) + mean, low), high)
+    return ops.where(per_channel(factor) == 1, image, changed)
+
+
+def change_gamma(image: Tensor, gamma: Tensor, real: Tensor) -> Tensor:
+    """Keeps the mean and the standard deviation."""
+    low, high = _range(image)
+    bent = ops.exp(
+        per_channel(gamma) * ops.log(ops.maximum((image - low) / (high - low + _TINY), _TINY))
+    )
+    mean, bent_mean = _mean(image, real), _mean(bent, real)
+    ratio = _mean(ops.square(image - mean), real) / (
+        _mean(ops.square(bent - bent_mean), real) + _TINY
+    )
+    return ops.where(per_channel(gamma) == 1, image, (bent - bent_mean) * ops.sqrt(ratio) + mean)
+
+
+def _mean(image: Tensor, real: Tensor) -> Tensor:
+    count = ops.maximum(ops.sum(real, axis=_SPACE, keepdims=True), 1.0)
+    return ops.sum(image * real, axis=_SPACE, keepdims=True) / count
+
+
+def _range(image: Tensor) -> tuple[Tensor, Tensor]:
+    return ops.min(image, axis=_SPACE, keepdims=True), ops.max(image, axis=_SPACE, keepdims=True)

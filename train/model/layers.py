@@ -1,0 +1,92 @@
+"""The U-Net's own layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+Tensor = Any
+_SPACE = (1, 2, 3)
+EPSILON = 1e-5
+SLOPE = 0.01
+
+
+def norm_activate(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    # Statistics run in float32: the square of an activation of 300 passes float16's 65,504.
+    wide = ops.cast(x, "float32")
+    centred = wide - ops.mean(wide, axis=_SPACE, keepdims=True)
+    variance = ops.mean(ops.square(centred), axis=_SPACE, keepdims=True)
+    normal = centred * (scale * ops.rsqrt(variance + EPSILON)) + offset
+    return ops.leaky_relu(ops.cast(normal, x.dtype), SLOPE)
+
+
+@keras.saving.register_keras_serializable("voxshard")
+class NormActivation(keras.layers.Layer):
+    """Instance normalisation, then a leaky ReLU."""
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        shape = (input_shape[-1],)
+        self.scale = self.add_weight(name="scale", shape=shape, initializer="ones", autocast=False)
+        self.offset = self.add_weight(
+            name="offset", shape=shape, initializer="zeros", autocast=False
+        )
+        self.function = norm_activate
+
+    def call(self, x: Tensor) -> Tensor:
+        return self.function(x, self.scale.value, self.offset.value)
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
+        return input_shape
+
+
+def _ceil_divide(size: Any, step: int) -> Any:
+    # Not `-size % step`, which comes out negative after an ONNX export.
+    return None if size is None else (size + step - 1) // step
+
+
+@keras.saving.register_keras_serializable("voxshard")
+class PadToMultiple(keras.layers.Layer):
+    """Pads X, Y and Z at their ends, so that every stride divides them."""
+
+    def __init__(self, multiple: Sequence[int], **options: Any) -> None:
+        super().__init__(**options)
+        self.multiple = tuple(multiple)
+
+    def call(self, x: Tensor) -> Tensor:
+        sizes = zip(ops.shape(x)[1:4], self.multiple, strict=True)
+        extra = [_ceil_divide(size, step) * step - size for size, step in sizes]
+        if all(isinstance(size, int) and size == 0 for size in extra):
+            return x
+        return ops.pad(x, [[0, 0], *([0, size] for size in extra), [0, 0]])
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
+        sizes = zip(input_shape[1:4], self.multiple, strict=True)
+        padded = [size and _ceil_divide(size, step) * step for size, step in sizes]
+        return (input_shape[0], *padded, input_shape[4])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "multiple": self.multiple}
+
+
+@keras.saving.register_keras_serializable("voxshard")
+class CropLike(keras.layers.Layer):
+    """Cuts `x` back to the spatial size of `reference`, divided by `stride` and rounded up."""
+
+    def __init__(self, stride: Sequence[int] = (1, 1, 1), **options: Any) -> None:
+        super().__init__(**options)
+        self.stride = tuple(stride)
+
+    def call(self, x: Tensor, reference: Tensor) -> Tensor:
+        sizes = zip(ops.shape(reference)[1:4], self.stride, strict=True)
+        nx, ny, nz = (_ceil_divide(size, step) for size, step in sizes)
+        return x[:, :nx, :ny, :nz]
+
+    def compute_output_shape(
+        self, x_shape: Sequence[int | None], reference_shape: Sequence[int | None]
+    ) -> Sequence[int | None]:
+        sizes = map(_ceil_divide, reference_shape[1:4], self.stride)
+        return (x_shape[0], *sizes, x_shape[4])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "stride": self.stride}

@@ -1,0 +1,138 @@
+"""Checks a batch, a network and its labels against one another, in the words of their axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from prep.findings import UsageError, times
+
+Sizes = tuple[int, ...]
+_SPATIAL = ("X", "Y", "Z")
+_LAYOUT = "batch × X × Y × Z × channels"
+
+
+class ShapeError(UsageError):
+    """Names the axis, both sizes and the remedy."""
+
+
+def check_batch(
+    image: Sizes, label: Sizes, weight: Sizes | None, expected: Sequence[int | None]
+) -> None:
+    """`expected` is the network's input shape, with None for any size."""
+    if len(image) == 4 and label == image:
+        raise ShapeError(
+            f"the image has no channel axis: it is {times(image)}, with 4 axes, but the network takes 5, "
+            f"{_LAYOUT}. Add one with image[..., None]."
+        )
+    if len(image) in (3, 4):
+        also = " and add a channel axis with image[..., None]" if len(image) == 3 else ""
+        raise ShapeError(
+            f"the image has no batch axis: it is {times(image)}, with {len(image)} axes, but the network "
+            f"takes 5, {_LAYOUT}. Call .batch(n) on the data set{also}."
+        )
+    if len(image) != 5:
+        raise ShapeError(
+            f"the image is {times(image)}, with {len(image)} axes, but the network takes 5, {_LAYOUT}. "
+            "Call .batch(n) exactly once."
+        )
+    if label[1:4] != image[1:4] and label[-3:] == image[2:]:
+        raise ShapeError(
+            f"the image has its channels first: it is {times(image)}, so the channel axis has size {image[4]}, "
+            f"but the network takes {_LAYOUT}, with {expected[4] or image[1]} there. "
+            "Move the axis with tf.transpose(image, [0, 2, 3, 4, 1])."
+        )
+    if expected[4] not in (None, image[4]):
+        remedy = (
+            "If the channels come first, move them with tf.transpose(image, [0, 2, 3, 4, 1])."
+            if image[1] == expected[4]
+            else "Build the network from this data's plan, or give it the channels that it was built for."
+        )
+        raise ShapeError(
+            f"the channel axis has size {image[4]} in the image but {expected[4]} in the network's input. {remedy}"
+        )
+    _same(
+        image[:4],
+        "the image",
+        expected[:4],
+        "the network's input",
+        "Use that size, or build the network with None there.",
+    )
+    for name, sizes in (("label", label), ("weight", weight)):
+        if sizes is not None and len(sizes) != 4:
+            remedy = (
+                f"Drop the last with {name}[..., 0]."
+                if sizes[4:] == (1,)
+                else "Give one number for each voxel, not one-hot."
+            )
+            raise ShapeError(
+                f"the {name} is {times(sizes)}, with {len(sizes)} axes, but it needs 4, batch × X × Y × Z. {remedy}"
+            )
+        _same(sizes or (), f"the {name}", image[:4], "the image", "Cut, pad and batch both alike.")
+
+
+def check_output(
+    output: Sequence[int | None], label: Sizes, outputs: int | None, largest_class: int | None
+) -> None:
+    if len(output) != 5:
+        raise ShapeError(
+            f"the network's output is {times(size or 0 for size in output)}, with {len(output)} axes, but it needs 5, "
+            "batch × X × Y × Z × classes. End the network with Conv3D(classes, 1)."
+        )
+    remedy = (
+        "Strides round an odd size up, and unpadded convolutions trim it: pad the input to a multiple of "
+        "the total stride and crop the output back, as build_unet does."
+    )
+    _same(output[:4], "the network's output", label, "the label", remedy)
+    if outputs is not None and output[4] != outputs:
+        raise ShapeError(
+            f"the class axis has size {output[4]} in the network's output but {outputs} in the data, "
+            f"background included. End the network with {outputs} filters."
+        )
+    if largest_class is not None and largest_class >= (output[4] or 0):
+        raise ShapeError(
+            f"the class axis has size {output[4]} in the network's output, but the label holds class {largest_class}, "
+            f"which needs {largest_class + 1}. Give the network more filters, or number the classes from 0 without gaps."
+        )
+
+
+def check_model(
+    model: Any,
+    image: Sizes,
+    label: Sizes,
+    weight: Sizes | None,
+    outputs: int | None,
+    largest_class: int | None,
+) -> None:
+    """Computes nothing: the network is only traced."""
+    import keras
+
+    inputs = getattr(model, "inputs", None)
+    expected = tuple(inputs[0].shape) if inputs else (None,) * 5
+    if len(expected) != 5:
+        raise ShapeError(
+            f"the network's input has {len(expected)} axes, but 3D scans need 5, {_LAYOUT}. "
+            "keras.Input's shape leaves out the batch axis: use (None, None, None, channels)."
+        )
+    check_batch(image, label, weight, expected)
+    try:
+        output = model(keras.Input(batch_shape=image))
+    except (ValueError, RuntimeError) as error:
+        raise ShapeError(
+            f"the network cannot take an image of {times(image)}. If two branches differ by one voxel, a stride has "
+            f"rounded an odd size: pad the input to a multiple of the total stride, as build_unet does. Keras says: {error}"
+        ) from None
+    leaves = keras.tree.flatten(output)
+    if len(leaves) != 1:
+        raise ShapeError(
+            f"the network has {len(leaves)} outputs, but the label is 1. Check a model with one output."
+        )
+    check_output(leaves[0].shape, label, outputs, largest_class)
+
+
+def _same(
+    found: Sequence[int | None], where: str, wanted: Sequence[int | None], other: str, remedy: str
+) -> None:
+    for axis, size, expected in zip(("batch", *_SPATIAL), found, wanted, strict=False):
+        if None not in (size, expected) and size != expected:
+            raise ShapeError(
+                f"the {axis} axis has size {size} in {where} but {expected} in {other}. {remedy}"
+            )

@@ -1,0 +1,79 @@
+"""A model's weights by name, which is how they are saved and carried from one run to another."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from prep.findings import UsageError, times
+from train.model.unet import unet
+from train.run_folder import RunConfig
+
+_FIRST, _HEAD = "down0a_conv/kernel", "head/"
+
+
+def model_of(config: RunConfig, precision: str) -> keras.Model:
+    channels, outputs = len(config.plan.channels), len(config.targets.output_names)
+    return unet(config.network, channels, outputs, precision, config.settings.seed)
+
+
+def _variables(model: keras.Model) -> dict[str, Any]:
+    return {
+        f"{layer.name}/{variable.name}": variable
+        for layer in model.layers
+        for variable in layer.weights
+    }
+
+
+def get_weights(model: keras.Model) -> dict[str, np.ndarray]:
+    return {name: np.array(variable.numpy()) for name, variable in _variables(model).items()}
+
+
+def set_weights(model: keras.Model, weights: Mapping[str, np.ndarray]) -> None:
+    for name, variable in _variables(model).items():
+        if name not in weights or weights[name].shape != tuple(variable.shape):
+            found = times(weights[name].shape) if name in weights else "absent"
+            raise UsageError(
+                f"the weights do not fit config.json: {name} is {found}, and the network needs "
+                f"{times(variable.shape)}. Take both files from one run."
+            )
+        variable.assign(weights[name])
+
+
+def transferred(
+    fresh: Mapping[str, np.ndarray],
+    config: RunConfig,
+    old: Mapping[str, np.ndarray],
+    old_config: RunConfig,
+) -> dict[str, np.ndarray]:
+    """`fresh` with an earlier run's weights. Channels and outputs are matched by name."""
+    weights = {name: old.get(name, value) for name, value in fresh.items()}
+    names, old_names = (
+        [channel.name for channel in one.plan.channels] for one in (config, old_config)
+    )
+    if len(names) != len(old_names) or sorted(names) == sorted(old_names):
+        # An unknown channel starts as the mean of the known ones, so edges are still found in it.
+        start = np.repeat(old[_FIRST].mean(axis=3, keepdims=True), len(names), axis=3)
+        weights[_FIRST] = _matched(start, names, old[_FIRST], old_names, axis=3)
+    for name in (name for name in fresh if name.startswith(_HEAD)):
+        weights[name] = _matched(
+            fresh[name],
+            config.targets.output_names,
+            old[name],
+            old_config.targets.output_names,
+            axis=-1,
+        )
+    return weights
+
+
+def _matched(
+    new: np.ndarray, names: Sequence[str], old: np.ndarray, old_names: Sequence[str], axis: int
+) -> np.ndarray:
+    if list(names) == list(old_names):
+        return old
+    result = new.copy()
+    for index, name in enumerate(names):
+        if name in old_names:
+            np.moveaxis(result, axis, 0)[index] = old.take(old_names.index(name), axis)
+    return result

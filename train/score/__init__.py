@@ -1,0 +1,1 @@
+"""Step 4: masks are scored against the truth, on each scan's own grid."""

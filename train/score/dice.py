@@ -1,0 +1,90 @@
+"""Dice for each case and label, and the means of `metrics.json`.
+
+A structure that is missed or invented scores 0. One that is absent from both masks has no score
+and is left out, so a miss never improves a mean.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from train.targets import UNLABELLED, Targets
+
+_STEP = 1 << 22
+
+
+class CaseScores(msgspec.Struct, frozen=True):
+    """`dice` is keyed by label value, `region_dice` by region name."""
+
+    case: str
+    dice: dict[int, float | None]
+    region_dice: dict[str, float | None] = {}
+
+
+class Mean(msgspec.Struct, frozen=True):
+    """`count` is the number of cases that had a score."""
+
+    name: str
+    mean_dice: float | None
+    count: int
+
+
+class Scores(msgspec.Struct, frozen=True):
+    """`held_out` is the size of the fold, of which `cases` were scored."""
+
+    mean_dice: float | None
+    labels: dict[int, Mean]
+    regions: dict[str, Mean]
+    held_out: int
+    cases: tuple[CaseScores, ...]
+
+
+def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """Voxel counts by true and predicted class. Unlabelled truth is not counted."""
+    counts = np.zeros((UNLABELLED + 1) * classes, np.int64)
+    truth, predicted = truth.ravel(), predicted.ravel()
+    for start in range(0, truth.size, _STEP):
+        part = slice(start, start + _STEP)
+        counts += np.bincount(
+            truth[part].astype(np.int32) * classes + predicted[part], minlength=counts.size
+        )
+    return counts.reshape(-1, classes)[:classes]
+
+
+def dice_of(confusion: np.ndarray, classes: Sequence[int]) -> float | None:
+    """Of the union of `classes`."""
+    chosen = list(classes)
+    sizes = confusion[chosen].sum() + confusion[:, chosen].sum()
+    return float(2 * confusion[np.ix_(chosen, chosen)].sum() / sizes) if sizes else None
+
+
+def score_case(case: str, confusion: np.ndarray, targets: Targets) -> CaseScores:
+    values = targets.values
+    return CaseScores(
+        case,
+        {value: dice_of(confusion, [number]) for number, value in enumerate(values) if number},
+        {
+            name: dice_of(confusion, [values.index(value) for value in region])
+            for name, region in targets.regions.items()
+        },
+    )
+
+
+def summarise(cases: Sequence[CaseScores], targets: Targets, held_out: int) -> Scores:
+    labels = {
+        one.value: _mean(one.name, [case.dice[one.value] for case in cases])
+        for one in targets.labels[1:]
+    }
+    regions = {
+        name: _mean(name, [case.region_dice[name] for case in cases]) for name in targets.regions
+    }
+    overall = _mean("", [mean.mean_dice for mean in labels.values()]).mean_dice
+    return Scores(
+        overall, labels, regions, held_out, tuple(sorted(cases, key=lambda case: case.case))
+    )
+
+
+def _mean(name: str, scores: Sequence[float | None]) -> Mean:
+    present = [score for score in scores if score is not None]
+    return Mean(name, float(np.mean(present)) if present else None, len(present))

@@ -1,0 +1,95 @@
+"""Every setting of a run. docs/training.md explains each one."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from prep.findings import UsageError
+from prep.planning.plan import Checked, Count, Network, Positive, Sizes
+from prep.storage import Storage, read_json
+
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Range = tuple[Positive, Positive]
+Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
+
+
+class Augmentation(Checked, frozen=True):
+    """The probability of each change, and its range."""
+
+    rotate: Share = 0.2
+    rotate_degrees: Annotated[float, msgspec.Meta(ge=0, le=180)] = 30.0
+    scale: Share = 0.2
+    scale_range: Range = (0.7, 1.4)
+    mirror: Share = 0.5
+    noise: Share = 0.1
+    noise_sigma: Positive = 0.1
+    blur: Share = 0.2
+    blur_sigma_range: Range = (0.5, 1.0)
+    low_resolution: Share = 0.25
+    low_resolution_range: Range = (0.5, 1.0)
+    brightness: Share = 0.15
+    brightness_range: Range = (0.75, 1.25)
+    contrast: Share = 0.15
+    contrast_range: Range = (0.75, 1.25)
+    gamma: Share = 0.3
+    inverted_gamma: Share = 0.1
+    gamma_range: Range = (0.7, 1.5)
+
+
+class Settings(Checked, frozen=True):
+    """What the user asks for. None leaves the choice to the plan and the device."""
+
+    fold: Natural | Literal["all"] = 0
+    steps: Count | None = None
+    minutes: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
+    # The steps that each equal part of the schedule took under `minutes`. Giving it repeats that run.
+    pace: tuple[Natural, ...] | None = None
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**31 - 100)] = 0
+    precision: Precision = "auto"
+    patch: Sizes | None = None
+    batch_size: Count | None = None
+    accumulate: Count = 1
+    filters: Count | None = None
+    network: Network | None = None
+    deep_supervision: bool = True
+    learning_rate: Positive | None = None
+    weight_decay: Annotated[float, msgspec.Meta(ge=0)] = 0.05
+    clip_norm: Positive = 12.0
+    foreground_share: Share = 1 / 3
+    augmentation: Augmentation = Augmentation()
+    mirror_axes: tuple[Literal[0, 1, 2], ...] | None = None
+    ignore_label: Count | None = None
+    regions: dict[str, tuple[Count, ...]] | None = None
+    init: str | None = None
+    monitor_checks: Count | None = None
+    monitor_patches: Count | None = None
+    patience: Count | None = None
+    pool_mb: Count | None = None
+    validate_cases: Natural | None = None
+    checkpoint_seconds: Annotated[float, msgspec.Meta(ge=0)] = 120.0
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.minutes is not None:
+            raise ValueError("give steps or minutes, not both")
+
+
+# These change no weight, so a run may be resumed with other values.
+FREE_ON_RESUME = ("checkpoint_seconds", "validate_cases")
+
+
+def read_settings(config_file: str | None, flags: Mapping[str, Any]) -> Settings:
+    """A file of settings, or an earlier run's config.json, with the flags over it."""
+    given = read_json(Storage(), config_file, dict[str, Any]) if config_file else {}
+    if "format_version" in given and isinstance(given.get("settings"), dict):
+        given = given["settings"]
+    if "steps" in flags or "minutes" in flags:
+        given |= dict.fromkeys(("steps", "minutes", "pace", "monitor_checks", "monitor_patches"))
+    try:
+        return msgspec.convert(given | dict(flags), Settings)
+    except msgspec.ValidationError as error:
+        where = f" in {config_file}" if config_file else ""
+        raise UsageError(
+            f"a setting{where} cannot be used: {error}. docs/training.md lists them."
+        ) from None
