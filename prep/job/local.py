@@ -5,8 +5,8 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import apache_beam as beam
@@ -63,9 +63,6 @@ def _refuse_unknown(beam_arguments: Sequence[str]) -> None:
 
 
 def run_locally(job: Job, options: PipelineOptions) -> Result:
-    # Beam warns that its in-memory mode is not parallel. It is, with a thread for each worker,
-    # and unlike the other modes it listens on no port.
-    logging.getLogger(FnApiRunner.__module__).setLevel(logging.ERROR)
     # Not DirectRunner, which first tries to download Prism.
     pipeline = beam.Pipeline(FnApiRunner(), options)
     failures: list[Exception] = []
@@ -82,7 +79,7 @@ def run_locally(job: Job, options: PipelineOptions) -> Result:
     workers = _ProcessWatch(
         options.view_as(DirectOptions).direct_running_mode == "multi_processing"
     )
-    with threadpool_limits(1, "blas"):
+    with threadpool_limits(1, "blas"), _beam_quiet():
         try:
             with tempfile.NamedTemporaryFile(prefix="voxshard-", dir=scratch) as file:
                 build_graph(pipeline, job, Events(file.name))
@@ -90,13 +87,32 @@ def run_locally(job: Job, options: PipelineOptions) -> Result:
                 result = _follow(EventReader(file.name), runner, workers)
         finally:
             # With the file gone, threads stop after their current case. DATA stays locked until then.
-            if not workers.stop() and runner.is_alive():
-                runner.join(_WIND_DOWN_SECONDS)
+            if runner.is_alive():
+                # Without its processes Beam never ends, but its threads need a moment to fall silent.
+                runner.join(1 if workers.stop() else _WIND_DOWN_SECONDS)
     if result is not None:
         return result
     if isinstance(failures[0], OSError):
         raise JobError(explain(failures[0]))
     raise failures[0]
+
+
+@contextmanager
+def _beam_quiet() -> Iterator[None]:
+    """Beam prints each failure from several threads; the launcher tells it once.
+
+    Beam also warns that its in-memory mode is not parallel. It is, with a thread for each worker,
+    and unlike the other modes it listens on no port.
+    """
+    logger = logging.getLogger("apache_beam")
+    level, hook = logger.level, threading.excepthook
+    logger.setLevel(logging.CRITICAL)
+    threading.excepthook = lambda _: None
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        threading.excepthook = hook
 
 
 class _ProcessWatch:

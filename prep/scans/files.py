@@ -80,7 +80,7 @@ def members(storage: Storage, path: str) -> list[str]:
     if suffix(path) in (".mhd", ".nhdr"):
         named = _DATA_FILE.search(storage.read(path, 1 << 20))
         # LIST and printf patterns name a file for each slice, which ITK resolves.
-        if named and not re.match(rb"LOCAL$|LIST\b|.*%\d*d", named[1]):
+        if named and not re.match(rb"(?i)LOCAL$|LIST\b|.*%\d*d", named[1]):
             return [path, os.path.join(os.path.dirname(path), os.fsdecode(named[1]))]
     return [path]
 

@@ -1,5 +1,7 @@
 """NRRD, MetaImage and single DICOM files, through SimpleITK."""
 
+import locale
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +13,13 @@ import SimpleITK
 from prep.findings import BadCase
 from prep.scans import files
 from prep.scans.scan import EXPORT_AGAIN, Scan, checked_grid, no_orientation, not_scalar, split_axes
+from prep.scans.streams import check_deflated
+from prep.storage import Storage
 
 sitk: Any = SimpleITK
 sitk.ProcessObject.SetGlobalWarningDisplay(False)
 
+_CHARACTER_LOCALE = locale.setlocale(locale.LC_CTYPE)
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _READERS = {
     ".nrrd": "NrrdImageIO",
@@ -42,6 +47,10 @@ def itk_errors(path: str) -> Iterator[None]:
         raise BadCase(
             "damaged-file", f"the file cannot be read: {reason}", EXPORT_AGAIN, path
         ) from None
+    finally:
+        # GDCM leaves the process in the C locale, in which `open` takes text to be ASCII.
+        if locale.setlocale(locale.LC_CTYPE) != _CHARACTER_LOCALE:
+            locale.setlocale(locale.LC_CTYPE, _CHARACTER_LOCALE)
 
 
 def read_header(path: str) -> Any:
@@ -86,6 +95,8 @@ def open_with_itk(path: str) -> Scan:
     warnings = () if oriented else (no_orientation(path, "the header sets no orientation"),)
 
     def read() -> np.ndarray:
+        if re.search(r"^CompressedData *= *True", text, re.MULTILINE | re.IGNORECASE):
+            _check_compressed_metaimage(path, 8 * math.prod(shape) * channels)
         with itk_errors(path):
             voxels = sitk.GetArrayFromImage(reader.Execute())
         if components > 1:
@@ -93,6 +104,19 @@ def open_with_itk(path: str) -> Scan:
         return np.asarray(voxels.reshape(channels, *shape[::-1]).T)
 
     return Scan(path, grid, channels, read, warnings)
+
+
+def _check_compressed_metaimage(path: str, most_bytes: int) -> None:
+    """ITK ignores zlib's errors there, and would hand over garbage."""
+    local = Storage()
+    attached = re.search(
+        rb"^ElementDataFile *= *LOCAL\r?\n", local.read(path, 1 << 20), re.MULTILINE | re.IGNORECASE
+    )
+    if attached:
+        check_deflated(path, attached.end(), most_bytes)
+    else:
+        for data_file in files.members(local, path)[1:]:
+            check_deflated(data_file, 0, most_bytes)
 
 
 def _header_text(path: str) -> str:

@@ -1,6 +1,7 @@
 """Reads a known number of bytes from a file that may be gzipped, cut short or corrupt."""
 
 import gzip
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
@@ -45,3 +46,20 @@ def read_bytes(path: str, offset: int, size: int) -> np.ndarray:
             cause = f"the file holds far more than the header's {size:,} voxel bytes"
             raise BadCase("damaged-file", cause, EXPORT_AGAIN, path)
     return content
+
+
+def check_deflated(path: str, offset: int, most_bytes: int) -> None:
+    """Raises unless a whole zlib or gzip stream of at most `most_bytes` starts at `offset`."""
+    inflater, size = zlib.decompressobj(zlib.MAX_WBITS | 32), 0
+    with open(path, "rb") as file:
+        file.seek(offset)
+        try:
+            while not inflater.eof and size <= most_bytes and (part := file.read(1 << 14)):
+                size += len(inflater.decompress(part))
+        except zlib.error as error:
+            raise BadCase(
+                "damaged-file", f"the compressed data is corrupt: {error}", EXPORT_AGAIN, path
+            ) from None
+    if not inflater.eof:
+        cause = "the compressed data does not end where the header says: it may be truncated"
+        raise BadCase("damaged-file", cause, EXPORT_AGAIN, path)

@@ -4,7 +4,7 @@ Keras's `jit_compile` quietly turns XLA off under several replicas. So the funct
 gradients is compiled, and they are summed and applied outside it, to one master copy of the weights.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -16,6 +16,7 @@ from train.fusion import compiled, fuse_normalisation
 from train.inputs.patches import Window
 from train.model.augment import Augmenter
 from train.model.loss import supervised_losses
+from train.model.optimiser import optimiser_of
 from train.model.unet import with_deep_supervision
 from train.model.weights import get_weights, model_of, set_weights
 from train.run_folder import RunConfig
@@ -35,10 +36,12 @@ def augmenter_of(config: RunConfig) -> Augmenter:
 
 
 class Trainer:
-    def __init__(self, config: RunConfig, device: Device) -> None:
+    def __init__(
+        self, config: RunConfig, device: Device, augment: Callable[..., Any] | None = None
+    ) -> None:
         self._config, self._device = config, device
         self.model, self._master, self._strides = self._build()
-        self._optimiser = _optimiser(config, self._master.trainable_variables)
+        self._optimiser = optimiser_of(config.settings, self._master.trainable_variables)
         self._strategy = (
             tf.distribute.MirroredStrategy(device.names) if len(device.names) > 1 else None
         )
@@ -47,7 +50,7 @@ class Trainer:
             with self._strategy.scope():
                 self._replica = self._build()[1]
         self._replicas_stale = True
-        self._augment = compiled(augmenter_of(config).__call__)
+        self._augment = compiled(augment or augmenter_of(config).__call__)
         self._losses = compiled(self._batch_loss)
         self._replica_gradients = tf.function(
             self._gradients, jit_compile=device.is_gpu, autograph=False
@@ -131,20 +134,3 @@ class Trainer:
     def _copy_to_replicas(self) -> None:
         for copy, variable in zip(self._replica.weights, self._master.weights, strict=True):
             copy.value.assign(variable.value)
-
-
-def _optimiser(config: RunConfig, variables: list[Any]) -> Any:
-    settings = config.settings
-    optimiser = keras.optimizers.AdamW(
-        settings.learning_rate,
-        weight_decay=settings.weight_decay,
-        beta_2=0.99,
-        global_clipnorm=settings.clip_norm,
-    )
-    optimiser.exclude_from_weight_decay(
-        [variable for variable in variables if len(variable.shape) == 1]
-    )
-    if settings.precision == "mixed_float16":
-        optimiser = keras.optimizers.LossScaleOptimizer(optimiser)
-    optimiser.build(variables)
-    return optimiser

@@ -1,0 +1,128 @@
+"""One training step, beside MONAI's DynUNet of the same shape in PyTorch, on data that it makes.
+
+    python -m tests.benchmarks.step                          on a GPU, in under 8 minutes
+    KERAS_BACKEND=jax python -m tests.benchmarks.step        on a GPU host without TensorFlow
+    python -m tests.benchmarks.step --size hippocampus --rounds 3 --peer OTHER_VENV/bin/python
+
+Each variant runs in a process of its own. Both sides take Dice plus cross-entropy, clip, and
+apply AdamW, without deep supervision, on a batch that is already on the device.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+SIZES = {
+    "brain": {"patch": [128] * 3, "channels": 4, "classes": 4, "filters": 32, "stages": 6},
+    "hippocampus": {"patch": [40, 56, 40], "channels": 1, "classes": 3, "filters": 32, "stages": 4},
+    "tiny": {"patch": [8] * 3, "channels": 2, "classes": 2, "filters": 2, "stages": 2},
+}
+BATCH = 2
+# Name: (program, mixed precision, its own switch). PyTorch's compiler comes last, as it may take longest.
+VARIANTS = {
+    "voxshard, mixed, augmented": ("step_keras", True, True),
+    "voxshard, mixed": ("step_keras", True, False),
+    "voxshard, float32": ("step_keras", False, False),
+    "PyTorch, mixed": ("step_torch", True, False),
+    "PyTorch, float32": ("step_torch", False, False),
+    "PyTorch, mixed, compiled": ("step_torch", True, True),
+}
+RATIOS = {
+    "mixed precision against float32": ("voxshard, mixed", ["voxshard, float32"]),
+    "against PyTorch's best, mixed": (
+        "voxshard, mixed",
+        ["PyTorch, mixed", "PyTorch, mixed, compiled"],
+    ),
+    "against PyTorch, float32": ("voxshard, float32", ["PyTorch, float32"]),
+}
+
+
+def measure(step, wait, seconds):
+    """For the variants' programs: `step` starts one, and `wait` blocks until its result is there."""
+    started = time.monotonic()
+    wait(step())
+    first = time.monotonic() - started
+    wait([step() for _ in range(2)][-1])
+    rates, started = [], time.monotonic()
+    while time.monotonic() - started < seconds:
+        begun = time.monotonic()
+        loss = wait([step() for _ in range(3)][-1])
+        rates.append(3 * BATCH / (time.monotonic() - begun))
+    rate = statistics.median(rates)
+    return {
+        "patches_per_second": rate,
+        "compile_seconds": max(0.0, first - BATCH / rate),
+        "loss": loss,
+    }
+
+
+def run_variant(name, options, seconds_left):
+    program, mixed, switch = VARIANTS[name]
+    python = options.peer if program == "step_torch" else sys.executable
+    task = SIZES[options.size] | {"mixed": mixed, "switch": switch, "seconds": options.seconds}
+    command = [python, "-m", f"tests.benchmarks.{program}", json.dumps(task)]
+    try:
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            timeout=seconds_left,
+            cwd=Path(__file__).parents[2],
+            check=True,
+        )
+    except subprocess.TimeoutExpired:
+        print(f"{name}: not measured: out of time", flush=True)
+        return None
+    except subprocess.CalledProcessError as error:
+        print(f"{name}: not measured: {error.stderr.strip().splitlines()[-1:]}", flush=True)
+        return None
+    result = json.loads(done.stdout.splitlines()[-1])
+    print(
+        f"{name}: {result['patches_per_second']:.2f} patches/s, peak {result['peak_gb']:.2f} GB, compiled in "
+        f"{result['compile_seconds']:.0f} s, {result['parameters']:,} parameters, loss {result['loss']:.3f} ({result['where']})",
+        flush=True,
+    )
+    return result["patches_per_second"]
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--size", choices=SIZES, default="brain")
+    parser.add_argument("--peer", default=sys.executable, help="a Python with torch and monai")
+    parser.add_argument("--seconds", type=float, default=8, help="of timed steps for each variant")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="times to go through the variants; the median counts"
+    )
+    parser.add_argument(
+        "--only",
+        type=int,
+        nargs="+",
+        default=range(len(VARIANTS)),
+        help="variants, by their place from 0",
+    )
+    options = parser.parse_args(argv)
+    rates = {}
+    for _ in range(options.rounds):
+        deadline = time.monotonic() + 7.5 * 60
+        for name in (list(VARIANTS)[index] for index in options.only):
+            if rate := run_variant(name, options, max(1, deadline - time.monotonic())):
+                rates.setdefault(name, []).append(rate)
+    rates = {name: statistics.median(found) for name, found in rates.items()}
+    for title, (ours, others) in RATIOS.items():
+        if ours in rates and rates.keys() & others:
+            print(f"{title}: {rates[ours] / max(rates.get(name, 0) for name in others):.2f} times")
+    if {"voxshard, mixed", "voxshard, mixed, augmented"} <= rates.keys():
+        print(
+            f"augmentation: {1 - rates['voxshard, mixed, augmented'] / rates['voxshard, mixed']:.1%} of the step"
+        )
+    return rates
+
+
+if __name__ == "__main__":
+    main()

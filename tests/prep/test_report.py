@@ -1,0 +1,81 @@
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from prep.findings import Finding
+from prep.planning.decide import Standing, decide
+from prep.planning.survey import LabelSummary
+from prep.report.page import render_report
+from prep.report.pictures import case_thumbnail, colour, three_views
+from prep.sources.case import Description
+from tests.helpers import add_case, cohort, convert, findings, volumes
+from tests.prep.summaries import surveyed
+
+
+@pytest.fixture(scope="module")
+def page():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("no chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program, args=["--disable-background-networking"]
+        )
+        yield browser.new_page(offline=True)
+        browser.close()
+
+
+def test_the_report_works_offline_and_keeps_ids_as_text(tmp_path, page):
+    image, mask = volumes(50)
+    mask[:] = 1
+    rows = [
+        *cohort(tmp_path, 8),
+        add_case(tmp_path, "huge", image, mask) | {"case": "../<b>huge</b>"},
+    ]
+    rows.append({"case": "=<script>alert(1)</script>", "image": "gone.nii", "label": "gone.nii"})
+    assert convert(rows, tmp_path / "data") == 3
+    assert findings(tmp_path / "data")[0]["case"] == "'=<script>alert(1)</script>"
+
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "data/report.html").as_uri())
+    assert [url for url in requests if not url.startswith("data:")] == [page.url]
+    assert page.inner_text("h1") == "9 cases converted, 1 rejected, 0 warnings"
+    assert page.locator("h2").first.inner_text() == "Needs attention"
+    assert page.locator(".findings td").first.inner_text() == "=<script>alert(1)</script>"
+    assert page.locator("script").count() == 0
+    assert (
+        page.locator("figcaption")
+        .first.inner_text()
+        .startswith("../<b>huge</b> label 1 volume large")
+    )
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [384] * 9
+
+
+def test_the_page_stays_small_at_50000_cases(tmp_path, page):
+    warning = (Finding("no-orientation", "left and right are unknown", "Check."),)
+    cases = [
+        surveyed(f"c{n}", labels=(LabelSummary(1, 100 + n, (0.5, 0.5, 0.5)),), findings=warning)
+        for n in range(50_000)
+    ]
+    decision = decide(cases, {}, Description("CSV"), Standing())
+    thumbnail = case_thumbnail(*volumes(), (0, 1), (1, 1, 1))
+    content = render_report(
+        decision, decision.findings, Description("CSV"), lambda _: thumbnail, converted=True
+    )
+    (tmp_path / "report.html").write_bytes(content)
+    page.goto((tmp_path / "report.html").as_uri())
+    assert len(content) < 3e6 and page.locator("*").count() < 4000
+    page.click("summary")
+    assert "49,800 more are in findings.csv" in page.inner_text("details")
+
+
+def test_pictures_have_right_on_the_right_and_the_head_up():
+    classes = np.zeros((8, 8, 8), np.uint8)
+    classes[6:, 6:, 6:] = 1
+    picture = np.asarray(three_views(np.zeros(classes.shape), classes, (0, 1), (1, 1, 1), 64))
+    for view in np.split(picture, 3, axis=1):
+        rows, columns = np.nonzero(view.any(axis=-1))
+        assert (rows.max(), columns.min()) == (15, 48)
+        assert tuple(view[15, 48]) == colour(1)

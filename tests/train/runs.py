@@ -1,0 +1,49 @@
+"""Short ways to configure and run tiny trainings."""
+
+import numpy as np
+
+import train.cli
+from train.device import find_device
+from train.fit.run import new_config
+from train.inputs.data import open_data
+from train.settings import Settings
+
+TINY = ("--filters", 4, "--patch", "12,12,6")
+
+
+def run_train(data, run, *flags):
+    return train.cli.main(["--data", str(data), "--output", str(run), *map(str, flags)])
+
+
+def predict(run, source, output, *flags):
+    return train.cli.main(
+        [
+            "predict",
+            "--model",
+            str(run),
+            "--input",
+            str(source),
+            "--output",
+            str(output),
+            *map(str, flags),
+        ]
+    )
+
+
+def configured(data, device=None, **settings):
+    opened = open_data(str(data))
+    requested = Settings(
+        **({"steps": 10, "filters": 4, "patch": (12, 12, 6), "precision": "float32"} | settings)
+    )
+    return opened, new_config(opened, requested, device or find_device())
+
+
+def weights(run):
+    with np.load(run / "weights.npz") as archive:
+        return dict(archive)
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], atol=tolerance, rtol=0, err_msg=name)

@@ -1,0 +1,159 @@
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage
+
+from train.fusion import compiled
+from train.model.augment import Augmenter
+from train.settings import Augmentation
+from train.targets import UNLABELLED
+
+KINDS = (
+    "rotate",
+    "scale",
+    "mirror",
+    "noise",
+    "blur",
+    "low_resolution",
+    "brightness",
+    "contrast",
+    "gamma",
+    "inverted_gamma",
+)
+NONE = Augmentation(**dict.fromkeys(KINDS, 0.0))
+ALL = Augmentation(**dict.fromkeys(KINDS, 1.0))
+RANDOM = np.random.default_rng(0)
+
+
+def augmenter(
+    settings=NONE, patch=(12, 10, 8), spacing=(1, 1, 1), mirror_axes=(0, 1, 2), **changes
+):
+    return Augmenter(msgspec.structs.replace(settings, **changes), patch, spacing, 1, mirror_axes)
+
+
+def inputs(augment, image, label, batch=1, seed=0):
+    offset = np.tile(np.subtract(label.shape, augment.patch) // 2, (batch, 1)).astype(np.int32)
+    random = np.random.default_rng(seed).random((batch, augment.random_count), np.float32)
+    return (
+        np.stack([image[..., None]] * batch).astype(np.float32),
+        np.stack([label] * batch).astype(np.uint8),
+        offset,
+        random,
+    )
+
+
+def run(augment, *arguments, **options):
+    return [np.asarray(part) for part in augment(*inputs(augment, *arguments, **options))]
+
+
+def test_with_nothing_drawn_the_patch_is_copied_exactly():
+    image, label = (
+        RANDOM.normal(size=(16, 14, 12)).astype(np.float32),
+        RANDOM.integers(0, 3, (16, 14, 12)),
+    )
+    found, classes, weight = run(augmenter(), image, label)
+    np.testing.assert_array_equal(found[0, ..., 0], image[2:-2, 2:-2, 2:-2])
+    np.testing.assert_array_equal(classes[0], label[2:-2, 2:-2, 2:-2])
+    assert weight.all()
+
+
+def test_only_the_allowed_axes_are_mirrored():
+    label = RANDOM.integers(0, 3, (12, 10, 8))
+    image, classes, _ = run(augmenter(mirror=1.0, mirror_axes=(1,)), label, label)
+    np.testing.assert_array_equal(classes[0], label[:, ::-1])
+    np.testing.assert_array_equal(image[0, ..., 0], label[:, ::-1])
+
+
+def test_rotation_keeps_a_ball_round_in_millimetres():
+    spacing, shape = np.array([1, 1, 2.5]), (41, 41, 17)
+    distance = np.linalg.norm(
+        (np.moveaxis(np.indices(shape), 0, -1) - np.array(shape) // 2) * spacing, axis=-1
+    )
+    image, _, _ = run(
+        augmenter(patch=(21, 21, 9), spacing=tuple(spacing), rotate=1.0),
+        distance,
+        distance < 8,
+        batch=4,
+    )
+    assert np.abs(image[..., 0] - distance[10:-10, 10:-10, 4:-4]).mean() < 0.08
+
+
+def test_thick_slices_are_never_mixed():
+    slices = np.broadcast_to(np.arange(1, 7), (30, 30, 6))
+    augment = augmenter(
+        patch=(12, 12, 6), spacing=(1, 1, 5), rotate=1.0, scale=1.0, blur=1.0, low_resolution=1.0
+    )
+    image, classes, _ = run(augment, slices, slices, batch=6)
+    assert augment.reach[2] == 6 and (classes == np.arange(1, 7)).all()
+    np.testing.assert_allclose(image[..., 0], classes, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["rotate", "scale"])
+def test_the_window_gives_real_context_and_labels_follow_the_image(kind):
+    augment = augmenter(patch=(16, 16, 16), **{kind: 1.0})
+    field = ndimage.gaussian_filter(RANDOM.normal(size=augment.reach), 3)
+    image, classes, weight = run(augment, field, field > 0, batch=8)
+    assert weight.mean() > 0.995
+    assert ((image[..., 0] > 0) == classes).mean() > 0.93 and (
+        classes[0] != classes[1]
+    ).mean() > 0.05
+
+
+@pytest.mark.parametrize("kind", KINDS[3:])
+def test_each_intensity_change_touches_the_image_alone(kind):
+    image, label = RANDOM.normal(size=(12, 10, 8)), RANDOM.integers(0, 2, (12, 10, 8))
+    found, classes, _ = run(augmenter(**{kind: 1.0}), image, label, batch=8)
+    assert (classes == label).all() and 0.01 < np.abs(found[..., 0] - image).mean() < 1
+    if "gamma" in kind:
+        np.testing.assert_allclose(
+            [found[0].mean(), found[0].std()], [image.mean(), image.std()], atol=1e-3
+        )
+
+
+def test_blur_is_gaussian():
+    augment = augmenter(patch=(15, 15, 15))
+    impulse = np.zeros(augment.patch)
+    impulse[7, 7, 7] = 1
+    *window, random = inputs(augment, impulse, impulse)
+    found = augment.apply(*window, augment.draw(random)._replace(blur=np.float32([[0.8]])))[0]
+    np.testing.assert_allclose(found[0, ..., 0], ndimage.gaussian_filter(impulse, 0.8), atol=1e-5)
+
+
+def test_changes_are_drawn_as_often_as_the_recipe_says():
+    augment = augmenter(Augmentation())
+    changes = augment.draw(RANDOM.random((20_000, augment.random_count), np.float32))
+    neutral = {
+        "angles": 0,
+        "zoom": 1,
+        "signs": 1,
+        "noise": 0,
+        "blur": 0,
+        "resolution": 1,
+        "brightness": 1,
+        "contrast": 1,
+        "gamma": 1,
+        "inverted_gamma": 1,
+    }
+    shares = [np.mean(getattr(changes, name) != value) for name, value in neutral.items()]
+    np.testing.assert_allclose(
+        shares, [0.2, 0.2, 0.5, 0.1, 0.1, 0.125, 0.15, 0.15, 0.3, 0.1], atol=0.012
+    )
+
+
+EVERYTHING = compiled(augmenter(ALL).__call__)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0.0, 1.0, 1000.0]))
+def test_compiled_labels_stay_valid_and_padding_stays_empty(seed, scale):
+    random = np.random.default_rng(seed)
+    label = np.pad(random.choice([0, 2, 5], (8, 8, 4)), 3, constant_values=UNLABELLED)
+    source = np.where(label == UNLABELLED, 0, scale * random.normal(size=label.shape))
+    image, classes, weight = (
+        part.numpy() for part in EVERYTHING(*inputs(augmenter(ALL), source, label, 2, seed))
+    )
+    assert np.isfinite(image).all() and set(np.unique(classes)) <= {0, 2, 5}
+    assert not classes[weight == 0].any()
+    far = ~ndimage.binary_dilation(weight > 0, np.ones((1, 5, 5, 5)))
+    assert not image[far].any()

@@ -1,0 +1,147 @@
+import json
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from prep import UsageError
+from prep.records.example import decode_example, encode_example
+from tests.helpers import add_case, convert, read_json, records, volumes
+from tests.train.runs import TINY, configured, run_train
+from train import ShapeError, load_dataset
+from train.fit.run import batches_of
+from train.inputs.data import open_data
+from train.inputs.volumes import Pool
+
+
+def test_the_documented_lines_of_stock_tensorflow_read_the_records(data):
+    page = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    code, scope = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"DATA": str(data)}
+    assert len(code.strip().splitlines()) <= 10
+    exec(code, scope)
+    record = records(data)[scope["case"]["case_id"].numpy().decode()]
+    np.testing.assert_array_equal(scope["image"], record.image)
+    np.testing.assert_array_equal(scope["label"], record.label)
+    np.testing.assert_array_equal(scope["case"]["affine"], record.grid.affine)
+
+
+def test_examples_are_tensorflows_both_ways():
+    features = {
+        "b": b"\0\xff",
+        "f": np.array([1.5, -2]),
+        "i": np.array([-1, 2**40]),
+        "none": np.array([], np.int64),
+    }
+    example = tf.train.Example.FromString(encode_example(features))
+    assert list(example.features.feature["i"].int64_list.value) == [-1, 2**40]
+    np.testing.assert_equal(decode_example(example.SerializeToString()), features)
+
+
+def test_every_tensor_has_a_static_shape(data):
+    shapes = [
+        tuple(spec.shape)
+        for spec in load_dataset(data, patch=(8, 9, 20), batch_size=3).element_spec
+    ]
+    assert shapes == [(3, 8, 9, 20, 1), (3, 8, 9, 20), (3, 8, 9, 20)]
+    assert all(
+        spec.shape.is_fully_defined()
+        for spec in tf.nest.flatten(batches_of(*configured(data)).element_spec)
+    )
+
+
+def test_a_small_scan_is_centred_with_no_weight_on_its_padding(data):
+    stored = [record for record in records(data).values() if record.fold == 0]
+    patches = load_dataset(data, split="validation", patch=(14, 16, 15), batch_size=None)
+    for record, (image, label, weight) in zip(stored, patches.as_numpy_iterator(), strict=True):
+        padding = [(0, 0), (2, 2), (2, 3)]
+        np.testing.assert_array_equal(image[..., 0], np.pad(record.image[..., 0], padding))
+        np.testing.assert_array_equal(label, np.pad(record.label, padding))
+        np.testing.assert_array_equal(weight, np.pad(np.ones(record.label.shape), padding))
+
+
+def test_each_epoch_draws_other_patches(data):
+    dataset = load_dataset(data, fold="all", patch=(6, 6, 6), batch_size=4)
+    first, second = (
+        sorted(float(image.sum()) for image, *_ in dataset.unbatch().as_numpy_iterator())
+        for _ in range(2)
+    )
+    assert len(first) == 12 and first != second
+
+
+@pytest.mark.parametrize("budget", [10**9, 30_000])
+def test_cases_are_drawn_evenly_and_held_out_ones_never(data, budget):
+    opened, config = configured(data)
+    pool = Pool(opened, opened.training(0), config.targets, (12, 12, 6), budget)
+    assert pool.holds_everything == (budget > 10**6)
+    names = {record.image.tobytes(): id for id, record in records(data).items() if record.fold != 0}
+    drawn = Counter(
+        names[volume.image.tobytes()] for volume in pool.shuffled(0).take(2560).as_numpy_iterator()
+    )
+    assert len(drawn) == 8 and max(drawn.values()) - min(drawn.values()) <= 64
+
+
+def test_a_rare_label_is_found_and_an_ignored_one_gets_no_weight(tmp_path):
+    image, mask = volumes(0, (60, 60, 60))
+    mask[55, 5, 50], mask[:2] = 7, 3
+    assert convert([add_case(tmp_path, "a", image, mask)], tmp_path / "data") == 0
+    batches = batches_of(
+        *configured(tmp_path / "data", fold="all", patch=(8, 8, 8), batch_size=300, ignore_label=3)
+    )
+    window = next(iter(batches))[0]
+    patches = [
+        label[x : x + 8, y : y + 8, z : z + 8]
+        for label, (x, y, z) in zip(window.label.numpy(), window.offset.numpy(), strict=True)
+    ]
+    # A third of the patches seek foreground, and half of those the single voxel.
+    assert 0.11 < np.mean([(patch == 2).any() for patch in patches]) < 0.23
+    assert set(np.unique(window.label)) == {0, 1, 2, 255}
+
+
+@pytest.mark.parametrize("damage", ["cut", "missing", "flipped"])
+def test_a_damaged_shard_is_named(data, tmp_path, damage):
+    copy = shutil.copytree(data, tmp_path / "data")
+    shard = sorted((copy / "shards").iterdir())[-1]
+    content = bytearray(shard.read_bytes())
+    content[2000] ^= 1
+    shard.unlink()
+    if damage != "missing":
+        shard.write_bytes(content[:-9] if damage == "cut" else content)
+    with pytest.raises(UsageError, match=rf"{shard.name}.*un the conversion again"):
+        load_dataset(copy)
+
+
+def test_a_flipped_byte_in_a_streamed_shard_is_named(tmp_path, capsys):
+    rows = [add_case(tmp_path, f"c{seed}", *volumes(seed, (60, 60, 60))) for seed in range(3)]
+    assert convert(rows, tmp_path / "data") == 0
+    shard = sorted((tmp_path / "data/shards").iterdir())[-1]
+    content = bytearray(shard.read_bytes())
+    content[2000] ^= 1
+    shard.write_bytes(content)
+    (tmp_path / "pool.json").write_text('{"pool_mb": 1}')
+    assert (
+        run_train(
+            tmp_path / "data",
+            tmp_path / "run",
+            *TINY,
+            "--steps",
+            50,
+            "--config",
+            tmp_path / "pool.json",
+        )
+        == 2
+    )
+    assert f"{shard.name} is damaged" in capsys.readouterr().err
+
+
+def test_a_plan_that_no_longer_fits_the_records_is_refused(data, tmp_path):
+    copy, plan = shutil.copytree(data, tmp_path / "data"), read_json(data / "plan.json")
+    (copy / "plan.json").write_text(json.dumps(plan | {"channels": plan["channels"] * 2}))
+    with pytest.raises(ShapeError, match="the channel axis has size 1 in the records but 2 in"):
+        open_data(str(copy))
+    (copy / "plan.json").write_text(json.dumps(plan | {"spacing_mm": [1, 1, 1]}))
+    with pytest.raises(UsageError, match="Run the conversion again"):
+        open_data(str(copy))

@@ -1,0 +1,114 @@
+import keras
+import msgspec
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from prep.planning.network import design_network
+from train import DiceCrossEntropy
+from train.fusion import _norm_activate
+from train.model.layers import norm_activate
+from train.model.loss import sample_losses, supervised_losses
+from train.model.unet import unet, with_deep_supervision
+
+RANDOM = np.random.default_rng(0)
+NETWORK = msgspec.structs.replace(design_network((32, 32, 8), (1, 1, 3)), filters=2)
+
+
+def test_the_output_has_the_inputs_size_whatever_that_is():
+    model = unet(NETWORK, 2, 3)
+    assert NETWORK.strides == ((1, 1, 1), (2, 2, 1), (2, 2, 2), (2, 2, 1))
+    dynamic = tf.function(model, input_signature=[tf.TensorSpec([None] * 4 + [2])], autograph=False)
+    for shape in [(1, 1, 1, 1), (3, 7, 9, 5), (1, 16, 8, 4), (2, 17, 15, 3)]:
+        image = RANDOM.normal(size=(*shape, 2)).astype(np.float32)
+        assert model(image).shape == (*shape, 3)
+        np.testing.assert_allclose(dynamic(image), model(image), atol=1e-3)
+
+
+def test_a_saved_model_reloads_with_its_precision(tmp_path):
+    model = unet(NETWORK, 1, 2, "mixed_bfloat16")
+    model.compile("adam", DiceCrossEntropy())
+    model.save(tmp_path / "model.keras")
+    loaded, image = (
+        keras.saving.load_model(tmp_path / "model.keras"),
+        RANDOM.normal(size=(1, 9, 8, 3, 1)),
+    )
+    assert (
+        loaded.get_layer("down0a_conv").compute_dtype == "bfloat16"
+        and loaded(image).dtype == tf.float32
+    )
+    np.testing.assert_array_equal(loaded(image), model(image))
+
+
+def test_deep_supervision_fits_odd_sizes_and_halves_its_weights():
+    model, strides = with_deep_supervision(unet(NETWORK, 1, 2), NETWORK)
+    levels = tf.nest.flatten(model(RANDOM.normal(size=(1, 9, 11, 3, 1))))
+    assert [level.shape for level in levels] == [(1, 9, 11, 3, 2), (1, 5, 6, 3, 2)]
+    label = np.ones((1, 9, 11, 3), np.int32)
+    each = [
+        sample_losses(np.ones(level.shape[:4], np.int32), level, np.ones(level.shape[:4]))
+        for level in levels
+    ]
+    np.testing.assert_allclose(
+        supervised_losses(label, levels, strides, label, None),
+        (2 * each[0] + each[1]) / 3,
+        rtol=1e-5,
+    )
+
+
+def test_the_loss_solved_by_hand():
+    label = np.array([0, 0, 0, 1]).reshape(1, 4, 1, 1)
+    # Even odds: the entropy is ln 2, and Dice is 2 × 0.5 / (2 + 1).
+    assert float(DiceCrossEntropy()(label, np.zeros((1, 4, 1, 1, 2)))) == pytest.approx(
+        np.log(2) + 2 / 3, abs=1e-4
+    )
+    assert float(DiceCrossEntropy()(label, 50.0 * np.eye(2)[label])) == pytest.approx(0, abs=1e-4)
+    regions = sample_losses(label, np.zeros((1, 4, 1, 1, 1)), np.ones(label.shape), [[0], [1]])
+    assert float(regions[0]) == pytest.approx(np.log(2) + 2 / 3, abs=1e-4)
+
+
+def test_padding_counts_in_no_loss():
+    label, logits = RANDOM.integers(0, 3, (2, 6, 6, 7)), RANDOM.normal(size=(2, 6, 6, 7, 3))
+    weight = np.zeros(label.shape)
+    weight[..., :3] = 1
+    loss = DiceCrossEntropy()
+    assert float(loss(label, logits, weight)) == pytest.approx(
+        float(loss(label[..., :3], logits[..., :3, :])), rel=1e-5
+    )
+    assert float(loss(label, logits, 0 * weight)) == 0
+
+
+def test_float16_survives_a_full_patch_and_large_activations():
+    image = (1000 + 300 * RANDOM.normal(size=(1, 48, 48, 48, 1))).astype(np.float32)
+    label = np.ones(image.shape[:4], np.int32)
+    network = msgspec.structs.replace(design_network((8, 8, 8), (1, 1, 1)), filters=2)
+    results = []
+    for precision in ("float32", "mixed_float16"):
+        model = unet(network, 1, 2, precision)
+        with tf.GradientTape() as tape:
+            loss = 1024 * DiceCrossEntropy()(label, model(image))
+        results.append(
+            (
+                float(loss),
+                np.concatenate(
+                    [np.ravel(one) for one in tape.gradient(loss, model.trainable_variables)]
+                ),
+            )
+        )
+    (exact_loss, exact), (loss, gradients) = results
+    assert loss == pytest.approx(exact_loss, rel=0.01)
+    assert np.linalg.norm(gradients - exact) < 0.05 * np.linalg.norm(exact)
+
+
+def test_fused_normalisation_has_the_plain_ones_values_and_gradients():
+    inputs = [
+        tf.constant(RANDOM.normal(3, 2, shape), tf.float32) for shape in ((2, 5, 4, 3, 6), 6, 6)
+    ]
+    upstream, results = RANDOM.normal(size=inputs[0].shape).astype(np.float32), []
+    for function in (norm_activate, _norm_activate):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            output = function(*inputs)
+        results.append([output, *tape.gradient(output, inputs, tf.constant(upstream))])
+    for plain, fused in zip(*results, strict=True):
+        np.testing.assert_allclose(fused, plain, atol=1e-4)

@@ -1,0 +1,179 @@
+"""The optimiser step, the schedule, and the choices made before the first step."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from prep import UsageError
+from prep.planning.network import design_network
+from prep.planning.plan import Channel, Label, Suggested
+from tests.benchmarks import step as step_benchmark
+from tests.train.runs import assert_same_weights, configured
+from train.device import find_device, unusable_card_warning
+from train.fit.choices import settle
+from train.fit.run import batches_of
+from train.fit.schedule import Schedule
+from train.fit.step import Trainer
+from train.fit.timing import fit_validation, size_monitor
+from train.model.weights import get_weights, model_of, transferred
+from train.settings import Settings, read_settings
+
+
+def trained(data, device, steps=3, **settings):
+    opened, config = configured(data, device, **settings)
+    trainer = Trainer(config, device)
+    batches = iter(trainer.distribute(batches_of(opened, config)))
+    losses = [
+        float(trainer.step([next(batches) for _ in range(config.settings.accumulate)], 1e-3))
+        for _ in range(steps)
+    ]
+    return losses, trainer
+
+
+def test_accumulating_two_batches_equals_one_of_twice_the_size(data):
+    (losses, whole), (accumulated, halves) = (
+        trained(data, find_device(), batch_size=4 // n, accumulate=n) for n in (1, 2)
+    )
+    np.testing.assert_allclose(accumulated, losses, rtol=1e-4)
+    assert_same_weights(get_weights(halves.model), get_weights(whole.model), 2e-4)
+
+
+def compare_devices(data):
+    """Runs in a process of its own, as devices are fixed once TensorFlow has started."""
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+    # As on GPUs: the whole gradient function is compiled, and the loss is scaled.
+    one = dataclasses.replace(find_device(), is_gpu=True)
+    two = dataclasses.replace(one, names=("/device:CPU:0", "/device:CPU:1"))
+    (expected, _), (losses, trainer) = (
+        trained(data, device, batch_size=4, precision="mixed_float16") for device in (one, two)
+    )
+    np.testing.assert_allclose(losses, expected, rtol=2e-3)
+    assert losses[0] != losses[2] and float(trainer.loss_scale) > 1
+
+
+def test_two_devices_match_one(data):
+    script = "import sys; from tests.train.test_step import compare_devices; compare_devices(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, data], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_the_step_benchmark_runs_on_either_back_end(monkeypatch, capsys, backend):
+    monkeypatch.setenv("KERAS_BACKEND", backend)
+    rates = step_benchmark.main(["--size", "tiny", "--seconds", "0.1", "--only", "0"])
+    output = capsys.readouterr().out
+    assert list(rates) == ["voxshard, mixed, augmented"], output
+    assert f"Keras on {backend}" in output and "nan" not in output
+
+
+def test_a_timed_schedule_ends_on_time_when_the_machine_slows_and_can_be_replayed():
+    schedule, now, factors = Schedule(), 0.0, []
+    while True:
+        step_seconds = 0.1 if now < 30 else 0.25
+        schedule.extend(len(factors), 100 - now, step_seconds)
+        if len(factors) == schedule.total_steps:
+            break
+        factors.append(schedule.rate_factor(len(factors)))
+        now += step_seconds
+    assert now == pytest.approx(100, abs=0.25)
+    assert factors[0] < 0.05 and max(factors) > 0.99 and factors[-1] < 1e-4
+    replay = Schedule(pace=list(schedule.final_pace()))
+    assert [replay.rate_factor(step) for step in range(replay.total_steps)] == factors
+
+
+def test_a_spent_budget_still_takes_one_step():
+    schedule = Schedule()
+    schedule.extend(0, -5, 1)
+    assert schedule.total_steps == 1
+
+
+def test_validation_is_bounded_by_the_budget():
+    settings, reserve, notes = fit_validation(Settings(minutes=10), [50] * 20, spent=20)
+    assert (settings.validate_cases, reserve) == (3, 152) and "only 3 will be" in notes[0]
+    assert (
+        "cannot end within"
+        in fit_validation(Settings(minutes=1, validate_cases=5), [50] * 20, spent=20)[2][0]
+    )
+    for steps in (10, 100, 100_000):
+        monitored = size_monitor(Settings(batch_size=2), steps)
+        assert monitored.monitor_checks * monitored.monitor_patches <= 0.1 * 2 * steps
+
+
+def test_patch_and_batch_shrink_to_the_devices_memory(data):
+    patch = (128, 128, 128)
+    suggested = Suggested(patch, 4, design_network(patch, (1, 1, 1)), ())
+    plan = msgspec.structs.replace(
+        configured(data)[1].plan, spacing_mm=(1, 1, 1), suggested=suggested
+    )
+
+    def chosen(gigabytes, is_gpu=True, **settings):
+        device = dataclasses.replace(
+            find_device(),
+            is_gpu=is_gpu,
+            memory_bytes=gigabytes * 10**9,
+            auto_precision="mixed_float16",
+        )
+        settled = settle(Settings(**settings), plan, device, None)[0]
+        return settled.patch, settled.batch_size
+
+    assert chosen(80) == (patch, 4) and chosen(10) == (patch, 2)
+    assert np.prod(chosen(4)[0]) < np.prod(patch) / 2
+    with pytest.raises(UsageError, match=r"needs about .* GB.*Lower --batch-size"):
+        chosen(4, is_gpu=False, patch=(256, 256, 256))
+
+
+def test_an_unusable_card_is_named(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA A100\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    warning = unusable_card_warning(dataclasses.replace(find_device(), is_gpu=False))
+    assert (
+        warning.startswith("NVIDIA A100 is present, but TensorFlow cannot use it")
+        and "[gpu]" in warning
+    )
+
+
+def test_fine_tuning_matches_channels_and_labels_by_name(data):
+    old_config = configured(data)[1]
+    channels, labels = (
+        (Channel("PET", "zscore"), *old_config.plan.channels),
+        (Label(0, "background"), Label(3, "new"), Label(5, "label 1")),
+    )
+    config = msgspec.structs.replace(
+        old_config, plan=msgspec.structs.replace(old_config.plan, channels=channels, labels=labels)
+    )
+    old = {name: value + 1 for name, value in get_weights(model_of(old_config, "float32")).items()}
+    fresh = get_weights(model_of(config, "float32"))
+    new = transferred(fresh, config, old, old_config)
+    assert {name: value.shape for name, value in new.items()} == {
+        name: value.shape for name, value in fresh.items()
+    }
+    np.testing.assert_array_equal(
+        new["down0a_conv/kernel"][:, :, :, 1], old["down0a_conv/kernel"][:, :, :, 0]
+    )
+    np.testing.assert_array_equal(new["head/kernel"][..., [0, 2]], old["head/kernel"])
+    np.testing.assert_array_equal(new["head/kernel"][..., 1], fresh["head/kernel"][..., 1])
+    np.testing.assert_array_equal(new["down1b_conv/kernel"], old["down1b_conv/kernel"])
+
+
+def test_a_config_file_gives_any_setting_and_flags_come_first(tmp_path):
+    path = tmp_path / "settings.json"
+    path.write_text('{"minutes": 5, "seed": 3, "augmentation": {"rotate": 0}}')
+    settings = read_settings(str(path), {"steps": 7})
+    assert (settings.steps, settings.minutes, settings.seed, settings.augmentation.rotate) == (
+        7,
+        None,
+        3,
+        0,
+    )
+    path.write_text('{"augmentation": {"rotation": 0}}')
+    with pytest.raises(UsageError, match="unknown field `rotation`"):
+        read_settings(str(path), {})
