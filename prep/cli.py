@@ -149,7 +149,8 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
     )
     warnings = counted(sum(not finding.rejects for finding in result.findings), "warning")
     print(
-        f"{counted(result.cases, 'case')} {done}, {result.rejected:,} rejected, {warnings}. See {result.report}"
+        f"{counted(result.cases, 'case')} {done}, {result.rejected:,} rejected, {warnings}. See "
+        f"{result.report}"
     )
     return 3 if result.rejected > options.max_rejected else 0
 

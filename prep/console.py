@@ -10,7 +10,10 @@ from prep.findings import BadCase, Finding, JobError, UsageError
 
 
 def run_command(command: Callable[[], int]) -> int:
-    """The exit status: 2 for the user's mistakes, 1 for the machine's. Bugs keep their traceback."""
+    """The exit status: 2 for the user's mistakes, 1 for the machine's.
+
+    Bugs keep their traceback.
+    """
     try:
         return command()
     except (UsageError, BadCase) as error:
@@ -83,7 +86,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="in a folder per case, the file of a channel, such as '*_t1.nii.gz'; once for each channel",
+        help="in a folder per case, a channel's file, such as '*_t1.nii.gz'; one for each channel",
     )
     group.add_argument(
         "--label-pattern", metavar="PATTERN", help="in a folder per case, the mask's file"

@@ -106,7 +106,8 @@ def check_shapes(model: keras.Model, batches: Iterable[Any], *, data: Path | Non
     batch = batches if is_batch else next(iter(batches), None)
     if batch is None:
         raise ShapeError(
-            "the data set gives no batch. With drop_remainder, it needs at least one batch of samples."
+            "the data set gives no batch. With drop_remainder, it needs at least one batch of "
+            "samples."
         )
     if (
         not isinstance(batch, tuple | list)
@@ -114,7 +115,8 @@ def check_shapes(model: keras.Model, batches: Iterable[Any], *, data: Path | Non
         or not all(hasattr(part, "shape") for part in batch)
     ):
         raise ShapeError(
-            f"a batch must be (image, label) or (image, label, weight), as tensors, but it is a {type(batch).__name__}."
+            "a batch must be (image, label) or (image, label, weight), as tensors, but it is a "
+            f"{type(batch).__name__}."
         )
     image, label, *weight = (tuple(part.shape) for part in batch)
     classes = (

@@ -72,7 +72,8 @@ def _nvidia_card() -> str | None:
             )
             if names.stdout.strip():
                 return names.stdout.splitlines()[0]
-    # Without a driver there is no nvidia-smi, but the bus still shows a display-class NVIDIA device.
+    # Without a driver there is no nvidia-smi, but the bus still shows a display-class NVIDIA
+    # device.
     for folder in map(Path, glob.glob("/sys/bus/pci/devices/*")):
         with suppress(OSError):
             if (folder / "vendor").read_text().strip() == "0x10de" and (

@@ -2,7 +2,8 @@
 
 XLA's own CPU convolutions are far slower than oneDNN's, so the network as a whole is not compiled
 there. Uncompiled, though, instance normalisation makes a dozen float32 passes over each
-activation. Here it is one fused kernel each way, and only its 16-bit input is kept for the gradient.
+activation. Here it is one fused kernel each way, and only its 16-bit input is kept for the
+gradient.
 """
 
 import math

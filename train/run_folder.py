@@ -75,7 +75,8 @@ def read_weights(storage: Storage, run: str) -> dict[str, np.ndarray]:
     path = os.path.join(run, WEIGHTS_FILE)
     if not storage.is_file(path):
         raise UsageError(
-            f"{run} holds no {WEIGHTS_FILE}: its training has not ended. Run that command again to finish it."
+            f"{run} holds no {WEIGHTS_FILE}: its training has not ended. Run that command again "
+            "to finish it."
         )
     try:
         return read_arrays(storage, path)

@@ -44,7 +44,8 @@ class Settings(Checked, frozen=True):
     fold: Natural | Literal["all"] = 0
     steps: Count | None = None
     minutes: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
-    # The steps that each equal part of the schedule took under `minutes`. Giving it repeats that run.
+    # The steps that each equal part of the schedule took under `minutes`. Giving it repeats that
+    # run.
     pace: tuple[Natural, ...] | None = None
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**31 - 100)] = 0
     precision: Precision = "auto"

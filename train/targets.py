@@ -48,7 +48,7 @@ class Targets:
         return [[int(value in region) for region in self.regions.values()] for value in self.values]
 
     def class_scores(self, logits: np.ndarray) -> np.ndarray:
-        """With regions, a class's log-likelihood is, up to a constant, the sum of its regions' logits."""
+        """With regions, a class's log-likelihood is the sum of their logits, up to a constant."""
         return (
             logits if self.membership is None else logits @ np.array(self.membership, np.float32).T
         )
@@ -66,12 +66,14 @@ def targets_of(
     )
     if targets.ignore_label not in (None, *plan.label_values[1:]):
         raise UsageError(
-            f"the ignore label {targets.ignore_label} is not among the labels {some(plan.label_values[1:])}."
+            f"the ignore label {targets.ignore_label} is not among the labels "
+            f"{some(plan.label_values[1:])}."
         )
     for name, region in targets.regions.items():
         if not region or not set(region) <= set(targets.values[1:]):
             raise UsageError(
-                f"the region {name} is {list(region)}, but the labels to learn are {some(targets.values[1:])}."
+                f"the region {name} is {list(region)}, but the labels to learn are "
+                f"{some(targets.values[1:])}."
             )
     if len(targets.labels) < 2:
         raise UsageError(

@@ -72,8 +72,8 @@ def finish(
         last = standing.manifest
         if not shards and last is not None and last.shards:
             raise UsageError(
-                f"every case is rejected, so the last conversion is left as it was. See {path(REPORT_FILE)}. "
-                f"The first: {rejections[0]}"
+                "every case is rejected, so the last conversion is left as it was. See "
+                f"{path(REPORT_FILE)}. The first: {rejections[0]}"
             )
         folds = last.folds_by_case if last else {}
         rejected = tuple(

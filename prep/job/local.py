@@ -86,9 +86,11 @@ def run_locally(job: Job, options: PipelineOptions) -> Result:
                 runner.start()
                 result = _follow(EventReader(file.name), runner, workers)
         finally:
-            # With the file gone, threads stop after their current case. DATA stays locked until then.
+            # With the file gone, threads stop after their current case. DATA stays locked until
+            # then.
             if runner.is_alive():
-                # Without its processes Beam never ends, but its threads need a moment to fall silent.
+                # Without its processes Beam never ends, but its threads need a moment to fall
+                # silent.
                 runner.join(1 if workers.stop() else _WIND_DOWN_SECONDS)
     if result is not None:
         return result
@@ -163,8 +165,8 @@ def _follow(reader: EventReader, runner: threading.Thread, workers: _ProcessWatc
                 return None
             if died:
                 raise JobError(
-                    "a worker process was killed, perhaps for lack of memory. Run the same command, "
-                    "with fewer --workers if so: finished shards are kept."
+                    "a worker process was killed, perhaps for lack of memory. Run the same "
+                    "command, with fewer --workers if so: finished shards are kept."
                 )
     finally:
         if bar is not None:

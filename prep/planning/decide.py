@@ -86,7 +86,7 @@ def decide(
         [one for one, _ in accepted],
         standing.splits,
         last.folds_by_case if last else {},
-        last and last.folds,
+        last.folds if last else None,
     )
     findings += warnings + _absent(surveyed, standing)
     members = [

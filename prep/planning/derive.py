@@ -85,8 +85,8 @@ def _channel_count(summaries: Sequence[Summary], description: Description) -> in
     declared = len(description.modalities)
     if declared > 1 and declared not in counts:
         raise UsageError(
-            f"{declared} modalities are declared ({some(description.modalities)}), but the scans have "
-            f"{some(sorted(counts))} channel(s). Correct --modality or dataset.json."
+            f"{declared} modalities are declared ({some(description.modalities)}), but the scans "
+            f"have {some(sorted(counts))} channel(s). Correct --modality or dataset.json."
         )
     named = declared if declared > 1 else len(description.channel_names)
     return named if named in counts else min(counts, key=lambda count: (-counts[count], count))
@@ -99,7 +99,10 @@ def _choose_channel(
     modality = declared_modality(description, index)
     like_ct = sum(summary.intensities[index].look_like_ct for summary in summaries)
     ct = is_ct(modality) if modality else 2 * like_ct > len(summaries)
-    inferred = f"Inferred {'to be' if ct else 'not to be'} CT, as {like_ct} of {len(summaries)} cases look like Hounsfield units"
+    inferred = (
+        f"Inferred {'to be' if ct else 'not to be'} CT, as {like_ct} of {len(summaries)} cases "
+        "look like Hounsfield units"
+    )
     why = f"Declared as {modality}" if modality else inferred
     if len(description.channel_names) == count:
         name = description.channel_names[index]
@@ -116,7 +119,8 @@ def _choose_channel(
     kept = np.median([math.prod(s.cropped_shape) / math.prod(s.shape) for s in summaries])
     if kept < 0.75:
         return Channel(name, "zscore_nonzero", modality=modality), (
-            f"{why}: z-score for each case, inside the non-zero region, as cropping removes {1 - kept:.0%}."
+            f"{why}: z-score for each case, inside the non-zero region, as cropping removes "
+            f"{1 - kept:.0%}."
         )
     return Channel(name, "zscore", modality=modality), f"{why}: z-score for each case."
 

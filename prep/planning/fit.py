@@ -35,8 +35,8 @@ def unlike_plan(
     ):
         if channel.normalisation == "ct" and (hint := _unlike_ct(found, usual)):
             cause = (
-                f"{channel.name} runs from {found.low:g} to {found.high:g}, unlike the training data's "
-                f"{usual.low:g} to {usual.high:g}: {hint}"
+                f"{channel.name} runs from {found.low:g} to {found.high:g}, unlike the training "
+                f"data's {usual.low:g} to {usual.high:g}: {hint}"
             )
             findings.append(
                 Finding("unlike-intensity", cause, "Export it on the same scale as those.")
@@ -46,7 +46,10 @@ def unlike_plan(
             and found.look_like_ct
             and found.low < -500 < 0 <= usual.low
         ):
-            cause = f"{channel.name} looks like CT, from {found.low:g} to {found.high:g}, and the training data does not"
+            cause = (
+                f"{channel.name} looks like CT, from {found.low:g} to {found.high:g}, and the "
+                "training data does not"
+            )
             findings.append(
                 Finding("unlike-intensity", cause, "Check the modality and the order of channels.")
             )
@@ -72,9 +75,12 @@ def cohort_drift(summaries: Sequence[Summary], plan: Plan) -> list[Finding]:
     unchanged = (
         len(summaries) == plan.cohort.cases and was_seen.all()
     )  # Then the user edited the plan.
-    if unchanged or ((1 / _DRIFT <= ratio) & (ratio <= _DRIFT)).all():
+    if unchanged or ((ratio >= 1 / _DRIFT) & (ratio <= _DRIFT)).all():
         return []
-    cause = f"the plan fits these cases badly: they suggest {times(spacing)} mm, and it has {times(plan.spacing_mm)} mm"
+    cause = (
+        f"the plan fits these cases badly: they suggest {times(spacing)} mm, and it has "
+        f"{times(plan.spacing_mm)} mm"
+    )
     return [Finding("plan-fit", cause, REPLAN)]
 
 

@@ -29,7 +29,8 @@ def assign_folds(
     )
     if splits and not given.keys() & ids:
         raise UsageError(
-            f"--splits names {some(given, 3)}, but the cases are {some(ids, 3)}. Use the cases' ids there."
+            f"--splits names {some(given, 3)}, but the cases are {some(ids, 3)}. Use the cases' "
+            "ids there."
         )
     standing = given if splits else {**earlier, **given}
     folds = {id: standing[id] for id in ids if id in standing}
@@ -47,7 +48,10 @@ def assign_folds(
     ):
         taken = sorted({folds[id] for id in group if id in folds})
         if len(taken) > 1:
-            cause = f"{some(group)} are one patient or one scan, but their folds are {some(taken)}, so scores will be too high"
+            cause = (
+                f"{some(group)} are one patient or one scan, but their folds are {some(taken)}, "
+                "so scores will be too high"
+            )
             findings.append(
                 Finding(
                     "fold-leak",
@@ -69,7 +73,10 @@ def assign_folds(
         folds.update(dict.fromkeys(new, fold))
         sizes[fold] += len(new)
     if unnamed:
-        cause = f"--splits leaves out {counted(len(unnamed), 'case')}, which every fold trains on and none scores: {some(sorted(unnamed))}"
+        cause = (
+            f"--splits leaves out {counted(len(unnamed), 'case')}, which every fold trains on and "
+            f"none scores: {some(sorted(unnamed))}"
+        )
         findings.append(
             Finding("not-in-splits", cause, "Add them to the file to have them scored.")
         )

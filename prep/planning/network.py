@@ -38,7 +38,7 @@ def total_stride(network: Network) -> Shape:
 
 
 def fit_patch(shape: Sequence[int], spacing_mm: Spacing, voxels: int) -> Shape:
-    """`shape` rounded up to the network's stride, then cut on its longest side in mm until it fits."""
+    """`shape` rounded up to the stride, then cut on its longest side in mm until it fits."""
     wanted = list(shape)
     while True:
         strides = total_stride(design_network(wanted, spacing_mm))

@@ -49,7 +49,8 @@ class ShardTask(msgspec.Struct, frozen=True):
 def pack_shards(members: Sequence[Member], plan: Plan, earlier: Sequence[Shard]) -> list[ShardTask]:
     """The largest first. A case stays with its earlier shard's cases; new ones get new shards."""
     home = {(shard.fold, id): index for index, shard in enumerate(earlier) for id in shard.cases}
-    kept, new = defaultdict(list), defaultdict(list)
+    kept: dict[int, list[Member]] = defaultdict(list)
+    new: dict[int, list[Member]] = defaultdict(list)
     for member in sorted(members, key=lambda member: member.id):
         index = home.get((member.fold, member.id))
         (new[member.fold] if index is None else kept[index]).append(member)

@@ -44,7 +44,7 @@ def sided_pairs(summaries: Sequence[Summary], values: Sequence[int]) -> dict[int
         counts = alike & (apart > _MIN_APART) & (2 * apart_mm[axis] >= apart_mm.max(axis=0))
         evidence = np.where(counts, apart / (spread + 1e-3), 0)
         if evidence.max(initial=0) > 1:
-            first, second = np.unravel_index(evidence.argmax(), evidence.shape)
+            first, second = divmod(int(evidence.argmax()), len(values))
             pairs[axis] = values[first], values[second]
     return pairs
 

@@ -85,7 +85,10 @@ def _survey(case: LoadedCase, settings: SurveySettings) -> Survey:
     findings = list(case.warnings)
     inside = int(np.count_nonzero(classes))
     if outside := sum(label.voxels for label in labels) - inside:
-        cause = f"{counted(outside, 'labelled voxel')} lie beyond the image's non-zero box and are cropped away"
+        cause = (
+            f"{counted(outside, 'labelled voxel')} lie beyond the image's non-zero box and are "
+            "cropped away"
+        )
         findings.append(
             Finding("label-outside", cause, "Check that the mask belongs to this scan.")
         )

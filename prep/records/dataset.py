@@ -53,7 +53,8 @@ def check_present(storage: Storage, data: str, shard: Shard) -> None:
     stat = storage.stat(os.path.join(data, shard.path))
     if stat is None:
         raise UsageError(
-            f"shard {os.path.join(data, shard.path)} is missing. Run the conversion again to rebuild it."
+            f"shard {os.path.join(data, shard.path)} is missing. Run the conversion again to "
+            "rebuild it."
         )
     if stat.size != shard.size:
         raise shard_error(

@@ -73,7 +73,7 @@ def write_shard(
 
 def sha256_of(storage: Storage, path: str) -> str:
     with storage.open(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def _convert(storage: Storage, member: Member, plan: Plan, settings: SurveySettings) -> Record:

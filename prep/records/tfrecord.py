@@ -51,7 +51,7 @@ def read_records(file: BinaryIO) -> Iterator[bytes]:
             yield record
     except EOFError:
         raise DamagedShard("it is cut short") from None
-    except (gzip.BadGzipFile, isal_zlib.error) as error:
+    except (gzip.BadGzipFile, isal_zlib.IsalError) as error:
         raise DamagedShard(f"its gzip data is corrupt ({error})") from None
 
 

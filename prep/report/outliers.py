@@ -17,8 +17,8 @@ def oddness(summaries: Sequence[Summary], plan: Plan) -> list[tuple[float, str]]
     """For each case, the distance of its most unusual measure from the median, and its name."""
     columns = defaultdict(list)
     for row, summary in enumerate(summaries):
-        for name, value in _measures(summary, plan):
-            columns[name].append((row, value))
+        for measure, value in _measures(summary, plan):
+            columns[measure].append((row, value))
     scores = [(0.0, "")] * len(summaries)
     for (name, low, high), column in columns.items():
         rows, values = zip(*column, strict=True)

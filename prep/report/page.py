@@ -36,7 +36,7 @@ class Thumbnail:
 
 
 def csv_text(rows: Sequence[Sequence[object]]) -> bytes:
-    """With a BOM, which spreadsheets need for UTF-8, and no text that they would run as a formula."""
+    """With a BOM, which spreadsheets need for UTF-8, and no text that runs as a formula."""
     text = io.StringIO()
     for row in rows:
         risky = ("=", "+", "-", "@", "\t", "\r")
@@ -56,14 +56,14 @@ def findings_csv(findings: Sequence[Finding]) -> bytes:
 
 def plan_rows(plan: Plan) -> list[tuple[str, str, str]]:
     """Each choice of the plan: its name, its value and its reason."""
-    suggested = plan.suggested
+    suggested, network = plan.suggested, plan.suggested.network
     values = {
         "spacing": f"{times(plan.spacing_mm)} mm",
         **{f"channel {i}": f"{c.name}, {c.normalisation}" for i, c in enumerate(plan.channels)},
         "labels": ", ".join(f"{label.value} = {label.name}" for label in plan.labels),
         "patch": times(suggested.patch),
         "batch size": str(suggested.batch_size),
-        "network": f"{len(suggested.network.strides)} stages from {suggested.network.filters} filters",
+        "network": f"{len(network.strides)} stages from {network.filters} filters",
         "mirror axes": ", ".join("xyz"[axis] for axis in suggested.mirror_axes) or "none",
     }
     return [(name, value, plan.reasons.get(name, "")) for name, value in values.items()]

@@ -49,7 +49,10 @@ def place(
         return Placement(scan, target, resamples=False), []
     both = f"the {role} is {scan.grid} but the image is {first.grid}"
     if not align:
-        remedy = f"Export the {role} on the image's grid, or pass --align to resample it by world position."
+        remedy = (
+            f"Export the {role} on the image's grid, or pass --align to resample it by world "
+            "position."
+        )
         raise BadCase("other-grid", both, remedy, scan.path)
     covered, kept = _share_inside(target, grid), _share_inside(grid, target)
     if covered == kept == 0:

@@ -120,7 +120,7 @@ class Grid:
 
 def bounding_box(inside: np.ndarray) -> Box | None:
     """The smallest box around all non-zero voxels."""
-    plane = inside.any(axis=2)
+    plane = np.asarray(inside.any(axis=2))
     if not plane.any():
         return None
     x, y = _span(plane.any(axis=1)), _span(plane.any(axis=0))
@@ -131,6 +131,6 @@ def whole(shape: tuple[int, ...]) -> Box:
     return slice(0, shape[0]), slice(0, shape[1]), slice(0, shape[2])
 
 
-def _span(line: np.ndarray) -> slice:
+def _span(line: np.ndarray | np.bool) -> slice:
     found = np.flatnonzero(line)
     return slice(int(found[0]), int(found[-1]) + 1)

@@ -23,13 +23,14 @@ from prep.storage import Storage
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns.
 _FORMS_AGREE_VOXELS = 0.1
+_LONGEST_HEADER = 540  # NIfTI-2's.
 
 
 def open_with_nibabel(path: str) -> Scan:
     is_pair = files.suffix(path).startswith((".hdr", ".img"))
     header_path, voxel_path = files.pair(Storage(), path) if is_pair else (path, path)
     with inflated(header_path) as file:
-        start = file.read(nibabel.Nifti2Header.sizeof_hdr)
+        start = file.read(_LONGEST_HEADER)
     try:
         if files.suffix(path) in (".mgz", ".mgh"):
             return _open_mgh(path, start)

@@ -25,7 +25,7 @@ def inflated(path: str) -> Iterator[BufferedIOBase]:
         except EOFError:
             cause = "the file is truncated: its gzip stream ends early"
             raise BadCase("damaged-file", cause, EXPORT_AGAIN, path) from None
-        except (gzip.BadGzipFile, isal_zlib.error) as error:
+        except (gzip.BadGzipFile, isal_zlib.IsalError) as error:
             cause = f"the gzip data is corrupt: {error}"
             raise BadCase("damaged-file", cause, EXPORT_AGAIN, path) from None
 

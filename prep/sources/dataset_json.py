@@ -43,12 +43,10 @@ def read_labels_file(storage: Storage, path: str) -> Labels:
 
 def parse_labels(entries: dict[str, Any], path: str) -> Labels:
     """Takes `{"1": "liver"}`, `{"liver": 1}` and regions such as `{"tumour": [1, 2]}`."""
+    regions: dict[str, tuple[int, ...]] = {}
     try:
         if all(key.strip().isdecimal() for key in entries):
-            names, regions = (
-                msgspec.convert({int(k): v for k, v in entries.items()}, dict[int, str]),
-                {},
-            )
+            names = msgspec.convert({int(k): v for k, v in entries.items()}, dict[int, str])
         else:
             names, regions = _by_name(
                 msgspec.convert(entries, dict[str, int | list[int]], strict=False)

@@ -34,8 +34,9 @@ def list_source(storage: Storage, path: str, options: ListingOptions) -> Source:
             some([*case.images, case.label or ""][:2]).strip(", ") for case in shared[0][:2]
         )
         raise UsageError(
-            f"{counted(len(shared), 'id')} each name several cases: {some(group[0].id for group in shared)}. "
-            f"The first names {where or 'several folders or rows'}. Give each case an id of its own."
+            f"{counted(len(shared), 'id')} each name several cases: "
+            f"{some(group[0].id for group in shared)}. The first names "
+            f"{where or 'several folders or rows'}. Give each case an id of its own."
         )
     return Source(source.description, tuple(cases))
 
@@ -74,8 +75,9 @@ def _list_folder(storage: Storage, root: str, options: ListingOptions) -> Source
     if options.predict_channels and loose and layout != "folders":
         if has_folders and not layout:
             raise UsageError(
-                f"{root} holds both scans ({some(map(os.path.basename, loose), 3)}) and folders of "
-                f"scans ({some((f.id for f in folders if f.scans), 3)}). Pass --layout scans or --layout folders."
+                f"{root} holds both scans ({some(map(os.path.basename, loose), 3)}) and folders "
+                f"of scans ({some((f.id for f in folders if f.scans), 3)}). Pass --layout scans "
+                "or --layout folders."
             )
         return _plain(loose, options.predict_channels)
     if has_folders and layout != "scans":
@@ -100,7 +102,10 @@ def _lists_cases(storage: Storage, root: str) -> bool:
 def _with_loose(source: Source, loose: list[str]) -> Source:
     if not loose:
         return source
-    cause = f"{counted(len(loose), 'scan')} in no case folder are not used: {some(map(os.path.basename, loose))}"
+    cause = (
+        f"{counted(len(loose), 'scan')} in no case folder are not used: "
+        f"{some(map(os.path.basename, loose))}"
+    )
     warning = Finding("not-listed", cause, "Move each into a case's folder if it should be used.")
     warnings = (*source.description.warnings, warning)
     return Source(msgspec.structs.replace(source.description, warnings=warnings), source.cases)

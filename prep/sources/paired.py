@@ -114,7 +114,10 @@ def _left_out(present: list[str], cases: list[Case], path: str) -> tuple[Finding
     unused = [file for file in present if file not in used]
     if not unused:
         return ()
-    cause = f"dataset.json leaves out {counted(len(unused), 'file')}: {some(map(os.path.basename, unused))}"
+    cause = (
+        f"dataset.json leaves out {counted(len(unused), 'file')}: "
+        f"{some(map(os.path.basename, unused))}"
+    )
     return (Finding("not-listed", cause, "List them there if they should be used.", path),)
 
 

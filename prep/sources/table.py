@@ -83,7 +83,10 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _read(text: str, path: str) -> tuple[list[str], dict[int, Row], str]:
-    """The columns, the rows by line number, and the delimiter. Titles above the header are skipped."""
+    """The columns, the rows by line number, and the delimiter.
+
+    Titles above the header are skipped.
+    """
     lines = io.StringIO(text, newline="").readlines()
     for start, line in enumerate(lines[:100]):
         for delimiter in ",;\t|":
@@ -173,7 +176,10 @@ def _read_decimal_commas(name: str, rows: list[Row], delimiter: str, path: str) 
     if not with_comma or not all(_DECIMAL_COMMA.fullmatch(row[name]) for row in with_comma):
         return []
     if delimiter != ";" and all(_GROUPED_DIGITS.fullmatch(row[name]) for row in with_comma):
-        cause = f"{with_comma[0][name]} in the column {name} may be a decimal or thousands; it is kept as text"
+        cause = (
+            f"{with_comma[0][name]} in the column {name} may be a decimal or thousands; it is "
+            "kept as text"
+        )
         return [
             Finding("column", cause, "Write numbers with a decimal point and no grouping.", path)
         ]

@@ -38,7 +38,10 @@ class Prepared:
 def check_channels(channels: int, plan: Plan) -> None:
     if channels != len(plan.channels):
         names = ", ".join(channel.name for channel in plan.channels)
-        cause = f"the case has {counted(channels, 'channel')} but the data set has {len(plan.channels)} ({names})"
+        cause = (
+            f"the case has {counted(channels, 'channel')} but the data set has "
+            f"{len(plan.channels)} ({names})"
+        )
         raise BadCase(
             "channel-count", cause, "Give every case the same channels, in the same order."
         )

@@ -26,7 +26,8 @@ from tests.benchmarks.measure import make_brain, run_measured
 CT_SPACINGS = [(0.70, 1.5), (0.76, 2.0), (0.82, 1.25), (0.88, 2.5), (0.98, 2.0), (0.79, 2.5)]
 EXPORT_PEER_CASE = """
 import sys, blosc2, numpy
-numpy.savez(sys.argv[2], image=blosc2.open(sys.argv[1] + ".b2nd")[:], label=blosc2.open(sys.argv[1] + "_seg.b2nd")[0])
+image, label = (blosc2.open(sys.argv[1] + end)[:] for end in (".b2nd", "_seg.b2nd"))
+numpy.savez(sys.argv[2], image=image, label=label[0])
 """
 
 
@@ -148,8 +149,9 @@ def compare_voxels(options, raw, ours, theirs):
         if count == options.compare:
             break
     agreement = (
-        f"voxels of {count} cases: largest error {worst:.2e} of the value or of 1 (float16 rounds by up to {2**-11:.2e}); "
-        f"{differing:,} label voxels differ, of {foreground:,} in the foreground"
+        f"voxels of {count} cases: largest error {worst:.2e} of the value or of 1 (float16 rounds "
+        f"by up to {2**-11:.2e}); {differing:,} label voxels differ, of {foreground:,} in the "
+        "foreground"
     )
     return [*notes, agreement]
 
@@ -188,7 +190,8 @@ def main():
         )
         own = run_measured(convert_command(raw, ours), options.work / "ours.log")
         print(
-            f"{name}: nnU-Net {peer}; voxshard {own}; {peer.seconds / own.seconds:.1f} times faster",
+            f"{name}: nnU-Net {peer}; voxshard {own}; {peer.seconds / own.seconds:.1f} times "
+            "faster",
             flush=True,
         )
         for line in compare_voxels(options, raw, ours, theirs):

@@ -95,7 +95,8 @@ def main():
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=15)
     options = parser.parse_args()
-    # Each shard is listed ten times. The pipeline knows no difference, and inflates it anew each time.
+    # Each shard is listed ten times. The pipeline knows no difference, and inflates it anew each
+    # time.
     brain = open_data(options.brain)
     brain = Data(
         brain.path,
@@ -113,22 +114,26 @@ def main():
         for _ in range(4)
     ]
     print(
-        f"patches with their context for augmentation: {np.mean([one for one, _ in samples]):.0f} patches/s"
+        f"patches with their context for augmentation: {np.mean([one for one, _ in samples]):.0f} "
+        "patches/s"
     )
     print(
-        f"memory over start-up's, after each quarter of that run: {[round(used / 1e6) for _, used in samples]} MB"
+        "memory over start-up's, after each quarter of that run: "
+        f"{[round(used / 1e6) for _, used in samples]} MB"
     )
     batches = brain_batches(brain, augmentation=Augmentation(rotate=0, scale=0))
     ours = rate(batches, options.seconds)
     batches = record_for_each_patch(batches, options.work)
     baseline = rate(batches, options.seconds)
     print(
-        f"128³ × 4 patches: {ours:.0f} patches/s; a record for each patch: {baseline:.1f}; {ours / baseline:.1f} times"
+        f"128³ × 4 patches: {ours:.0f} patches/s; a record for each patch: {baseline:.1f}; "
+        f"{ours / baseline:.1f} times"
     )
     del batches
     if options.hippocampus:
         print(
-            f"share of a Hippocampus step spent waiting for input: {share_spent_waiting(open_data(options.hippocampus)):.2%}"
+            "share of a Hippocampus step spent waiting for input: "
+            f"{share_spent_waiting(open_data(options.hippocampus)):.2%}"
         )
 
 

@@ -41,7 +41,7 @@ def run_measured(command, log, **environment):
 
 
 def make_brain(seed):
-    """Four int16 channels and a mask: noisy texture inside a brain-sized ellipsoid, zero outside."""
+    """Four int16 channels and a mask: noisy texture in a brain-sized ellipsoid, zero outside."""
     random = np.random.default_rng(seed)
     axes = np.ogrid[tuple(slice(size) for size in BRAIN_SHAPE)]
 

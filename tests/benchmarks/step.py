@@ -22,7 +22,8 @@ SIZES = {
     "tiny": {"patch": [8] * 3, "channels": 2, "classes": 2, "filters": 2, "stages": 2},
 }
 BATCH = 2
-# Name: (program, mixed precision, its own switch). PyTorch's compiler comes last, as it may take longest.
+# Name: (program, mixed precision, its own switch). PyTorch's compiler comes last, as it may take
+# longest.
 VARIANTS = {
     "voxshard, mixed, augmented": ("step_keras", True, True),
     "voxshard, mixed": ("step_keras", True, False),
@@ -42,7 +43,7 @@ RATIOS = {
 
 
 def measure(step, wait, seconds):
-    """For the variants' programs: `step` starts one, and `wait` blocks until its result is there."""
+    """For the variants' programs: `step` starts one, and `wait` blocks until it is done."""
     started = time.monotonic()
     wait(step())
     first = time.monotonic() - started
@@ -82,8 +83,9 @@ def run_variant(name, options, seconds_left):
         return None
     result = json.loads(done.stdout.splitlines()[-1])
     print(
-        f"{name}: {result['patches_per_second']:.2f} patches/s, peak {result['peak_gb']:.2f} GB, compiled in "
-        f"{result['compile_seconds']:.0f} s, {result['parameters']:,} parameters, loss {result['loss']:.3f} ({result['where']})",
+        f"{name}: {result['patches_per_second']:.2f} patches/s, peak {result['peak_gb']:.2f} GB, "
+        f"compiled in {result['compile_seconds']:.0f} s, {result['parameters']:,} parameters, "
+        f"loss {result['loss']:.3f} ({result['where']})",
         flush=True,
     )
     return result["patches_per_second"]
@@ -119,7 +121,8 @@ def main(argv=None):
             print(f"{title}: {rates[ours] / max(rates.get(name, 0) for name in others):.2f} times")
     if {"voxshard, mixed", "voxshard, mixed, augmented"} <= rates.keys():
         print(
-            f"augmentation: {1 - rates['voxshard, mixed, augmented'] / rates['voxshard, mixed']:.1%} of the step"
+            "augmentation: "
+            f"{1 - rates['voxshard, mixed, augmented'] / rates['voxshard, mixed']:.1%} of the step"
         )
     return rates
 

@@ -51,7 +51,10 @@ def run(task, layout):
         if on_gpu
         else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     )
-    where = f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}; PyTorch {torch.__version__}, {layout}"
+    where = (
+        f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}; PyTorch {torch.__version__}, "
+        f"{layout}"
+    )
     return result | {
         "peak_gb": peak / 1e9,
         "parameters": sum(p.numel() for p in model.parameters()),
@@ -61,7 +64,8 @@ def run(task, layout):
 
 if __name__ == "__main__":
     task = json.loads(sys.argv[1])
-    # Channels last is not always the faster, so the peer gets the better of both where that is cheap.
+    # Channels last is not always the faster, so the peer gets the better of both where that is
+    # cheap.
     layouts = (
         [torch.channels_last_3d]
         if task["switch"]

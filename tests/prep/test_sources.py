@@ -263,7 +263,10 @@ def test_unusable_csvs_name_the_cause(tmp_path, text, message):
 
 
 def test_personal_columns_are_warned_of_and_can_be_dropped(tmp_path):
-    text = "case,image,label,Patient Name,seen,site,origin\na,x.nii,y.nii,Doe^Jane,2021-03-04,north,/archive/1\n"
+    text = (
+        "case,image,label,Patient "
+        "Name,seen,site,origin\na,x.nii,y.nii,Doe^Jane,2021-03-04,north,/archive/1\n"
+    )
     description = table(tmp_path, text).description
     assert description.columns == ("patient_name", "seen", "site")
     assert [warning.cause.split()[2] for warning in description.warnings] == [

@@ -8,7 +8,7 @@ from train.fit.run import new_config
 from train.inputs.data import open_data
 from train.settings import Settings
 
-TINY = ("--filters", 4, "--patch", "12,12,6")
+TINY = ("--filters", 4, "--patch", "14,12,10")
 
 
 def run_train(data, run, *flags):

@@ -21,7 +21,7 @@ from train.inputs.volumes import Pool
 def test_the_documented_lines_of_stock_tensorflow_read_the_records(data):
     page = (Path(__file__).parents[2] / "docs/formats.md").read_text()
     code, scope = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"DATA": str(data)}
-    assert len(code.strip().splitlines()) <= 10
+    assert len([line for line in code.splitlines() if line]) <= 10
     exec(code, scope)
     record = records(data)[scope["case"]["case_id"].numpy().decode()]
     np.testing.assert_array_equal(scope["image"], record.image)

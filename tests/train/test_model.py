@@ -25,9 +25,19 @@ def test_the_output_has_the_inputs_size_whatever_that_is():
         np.testing.assert_allclose(dynamic(image), model(image), atol=1e-3)
 
 
+@pytest.mark.parametrize("precision", ["float32", "mixed_bfloat16"])
+def test_graph_optimisation_keeps_the_padding_of_a_static_odd_size(precision):
+    model, image = (
+        unet(NETWORK, 1, 2, precision),
+        RANDOM.normal(size=(1, 15, 15, 5, 1)).astype(np.float32),
+    )
+    np.testing.assert_allclose(tf.function(model, autograph=False)(image), model(image), atol=0.1)
+
+
 def test_a_saved_model_reloads_with_its_precision(tmp_path):
     model = unet(NETWORK, 1, 2, "mixed_bfloat16")
     model.compile("adam", DiceCrossEntropy())
+    model.optimizer.build(model.trainable_variables)
     model.save(tmp_path / "model.keras")
     loaded, image = (
         keras.saving.load_model(tmp_path / "model.keras"),

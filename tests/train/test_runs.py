@@ -134,7 +134,7 @@ def test_a_timed_bfloat16_run_is_repeated_by_its_config(data, tmp_path, capsys, 
         for text in (
             "Device: ",
             "mixed_bfloat16",
-            "12 × 12 × 6; batch: 2",
+            "14 × 12 × 10; batch: 2",
             "Parameters: ",
             "Nothing was scored",
         )
@@ -150,7 +150,7 @@ def test_float16_fine_tuning_keeps_its_loss_scale_and_stops_early(data, finished
     )
     flags = (
         "--patch",
-        "12,12,6",
+        "14,12,10",
         "--precision",
         "mixed_float16",
         "--patience",

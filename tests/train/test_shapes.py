@@ -40,13 +40,14 @@ def message(model, batch, **options):
     [
         (
             (IMAGE[0], LABEL[0]),
-            "the image has no batch axis: it is 240 × 240 × 155 × 4, with 4 axes, but the network takes 5, "
-            "batch × X × Y × Z × channels. Call .batch(n) on the data set.",
+            "the image has no batch axis: it is 240 × 240 × 155 × 4, with 4 axes, but the "
+            "network takes 5, batch × X × Y × Z × channels. Call .batch(n) on the data set.",
         ),
         (
             (zeros(1, 4, *SPACE), LABEL),
-            "the image has its channels first: it is 1 × 4 × 240 × 240 × 155, so the channel axis has size 155, but the "
-            "network takes batch × X × Y × Z × channels, with 4 there. Move the axis with tf.transpose(image, [0, 2, 3, 4, 1]).",
+            "the image has its channels first: it is 1 × 4 × 240 × 240 × 155, so the channel "
+            "axis has size 155, but the network takes batch × X × Y × Z × channels, with 4 "
+            "there. Move the axis with tf.transpose(image, [0, 2, 3, 4, 1]).",
         ),
         (
             (IMAGE[..., :3], LABEL),
@@ -76,7 +77,8 @@ def test_a_wrong_batch_is_explained(model, batch, expected):
 
 def test_a_users_own_network_is_explained():
     assert message(strided(), (IMAGE, LABEL)).startswith(
-        "the Z axis has size 156 in the network's output but 155 in the label. Strides round an odd size up"
+        "the Z axis has size 156 in the network's output but 155 in the label. Strides round an "
+        "odd size up"
     )
     assert "a stride has rounded an odd size" in message(strided(skip=True), (IMAGE, LABEL))
     assert "the Z axis has size 155 in the image but 160 in the network's input" in message(
@@ -95,12 +97,14 @@ def test_the_class_count_is_checked_against_the_plan(data):
 def test_plain_keras_fit_learns_with_the_public_api(data):
     dataset, held_out = (
         load_dataset(data, patch=(16, 12, 10)),
-        load_dataset(data, split="validation", batch_size=3),
+        load_dataset(data, split="validation", patch=(16, 12, 12), batch_size=3),
     )
     model = build_unet(data, patch=(8, 8, 8), filters=4)
     check_shapes(model, dataset, data=data)
     model.compile(keras.optimizers.Adam(0.02), DiceCrossEntropy())
-    history = model.fit(dataset, epochs=10, validation_data=held_out, verbose=0).history
+    history = model.fit(
+        dataset, epochs=10, validation_data=held_out, verbose=0, shuffle=False
+    ).history
     assert history["loss"][-1] < history["loss"][0] / 3
     image, label, weight = next(iter(held_out))
     assert weight.numpy().min() == 0

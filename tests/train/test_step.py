@@ -61,7 +61,10 @@ def compare_devices(data):
 
 
 def test_two_devices_match_one(data):
-    script = "import sys; from tests.train.test_step import compare_devices; compare_devices(sys.argv[1])"
+    script = (
+        "import sys; from tests.train.test_step import compare_devices; "
+        "compare_devices(sys.argv[1])"
+    )
     subprocess.run([sys.executable, "-c", script, data], cwd=Path(__file__).parents[2], check=True)
 
 

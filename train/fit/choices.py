@@ -41,7 +41,8 @@ def settle(
             patch = fit_patch(patch, plan.spacing_mm, _CPU_PATCH_VOXELS)
     if batch_size % replicas:
         raise UsageError(
-            f"a batch of {batch_size} does not divide among {replicas} devices. Use a multiple of {replicas}."
+            f"a batch of {batch_size} does not divide among {replicas} devices. Use a multiple of "
+            f"{replicas}."
         )
 
     def needed(patch: Shape, batch_size: int) -> int:
@@ -66,16 +67,17 @@ def settle(
     # A GPU that runs out raises an error. On a CPU the system would kill the run without a word.
     if not device.is_gpu and needed(patch, batch_size) > device.memory_bytes:
         raise UsageError(
-            f"a batch of {batch_size} × {times(patch)} needs about {needed(patch, batch_size) / 1e9:.1f} GB, "
-            f"and {device.memory_bytes / 1e9:.1f} GB are free. {LOWER_MEMORY}"
+            f"a batch of {batch_size} × {times(patch)} needs about "
+            f"{needed(patch, batch_size) / 1e9:.1f} GB, and {device.memory_bytes / 1e9:.1f} GB "
+            f"are free. {LOWER_MEMORY}"
         )
     network = _network(requested, plan, patch, device, init)
     if (patch, batch_size) != roomy:
         notes.append(f"The patch and batch are cut to fit {device.memory_bytes / 1e9:.1f} GB.")
     elif not device.is_gpu and not (requested.patch and requested.batch_size and requested.filters):
         notes.append(
-            f"On a CPU the defaults are at most {_CPU_FILTERS} filters, a batch of {_CPU_BATCH} and 64³ voxels; "
-            "--filters, --batch-size and --patch override them."
+            f"On a CPU the defaults are at most {_CPU_FILTERS} filters, a batch of {_CPU_BATCH} "
+            "and 64³ voxels; --filters, --batch-size and --patch override them."
         )
     minutes = requested.minutes
     if not (requested.steps or minutes or requested.pace):
@@ -130,7 +132,8 @@ def _network(
             init.network,
         ):
             raise UsageError(
-                f"--init fixes the network, with {init.network.filters} filters. Leave out --filters and network."
+                f"--init fixes the network, with {init.network.filters} filters. Leave out "
+                "--filters and network."
             )
         return init.network
     network = requested.network or network_for(plan, patch)

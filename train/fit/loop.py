@@ -89,12 +89,14 @@ class Loop:
                     saved_at = clock()
                 if stop.is_set():
                     raise JobError(
-                        f"stopped and saved at step {position.step}. The same command goes on from there."
+                        f"stopped and saved at step {position.step}. The same command goes on "
+                        "from there."
                     )
         self._save(losses)
         if position.step != schedule.total_steps:
             print(
-                f"Stopped early at step {position.step}: Dice has not risen in {self.settings.patience} checks."
+                f"Stopped early at step {position.step}: Dice has not risen in "
+                f"{self.settings.patience} checks."
             )
 
     def _out_of_patience(self) -> bool:

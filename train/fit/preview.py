@@ -35,5 +35,6 @@ def write_preview(data: Data, output: str, requested: Settings) -> None:
     stacked(rows).save(content, "PNG")
     data.storage.write(output, content.getvalue())
     print(
-        f"Wrote {len(cells)} patches of {config.plan.channels[0].name} to {output}. Voxels that count in no loss are black."
+        f"Wrote {len(cells)} patches of {config.plan.channels[0].name} to {output}. Voxels that "
+        "count in no loss are black."
     )

@@ -13,7 +13,10 @@ from train.settings import FREE_ON_RESUME, Settings
 
 
 def earlier_config(storage: Storage, run: str, requested: Settings, data: Data) -> RunConfig | None:
-    """The config of the run in this folder, if it is the one asked for. None if there is no work to keep."""
+    """The config of the run in this folder, if it is the one asked for.
+
+    None if there is no work to keep.
+    """
     finished = storage.is_file(os.path.join(run, WEIGHTS_FILE))
     if not finished and not Checkpoints(storage, run).paths():
         return None
@@ -33,7 +36,8 @@ def earlier_config(storage: Storage, run: str, requested: Settings, data: Data) 
             else ", or the first command to resume."
         )
         raise UsageError(
-            f"{run} holds {'a finished' if finished else 'an unfinished'} run, and {'; '.join(changes)}. {remedy}"
+            f"{run} holds {'a finished' if finished else 'an unfinished'} run, and "
+            f"{'; '.join(changes)}. {remedy}"
         )
     free = {
         name: getattr(requested, name)

@@ -52,7 +52,10 @@ def train(
     started: float | None = None,
     device: Device | None = None,
 ) -> Scores:
-    """Trains, or goes on from where this run stopped. `started` is when the command's clock began."""
+    """Trains, or goes on from where this run stopped.
+
+    `started` is when the command's clock began.
+    """
     started = time.monotonic() if started is None else started
     storage, device = data.storage, device or find_device()
     if warning := unusable_card_warning(device):
@@ -163,11 +166,11 @@ def _describe(data: Data, config: RunConfig, device: Device, trainer: Trainer) -
         case_count(data.held_out(settings.fold)),
     )
     print(
-        f"Device: {device.description}\n"
-        f"Precision: {settings.precision}\n"
-        f"Patch: {times(config.patch)}; batch: {config.batch_size}{accumulated}\n"
-        f"Parameters: {trainer.model.count_params():,} ({len(network.strides)} stages from {network.filters} filters)\n"
-        f"Fold {settings.fold}: {counted(training, 'case')} to train on, {held_out:,} held out",
+        f"Device: {device.description}\nPrecision: {settings.precision}\nPatch: "
+        f"{times(config.patch)}; batch: {config.batch_size}{accumulated}\nParameters: "
+        f"{trainer.model.count_params():,} ({len(network.strides)} stages from {network.filters} "
+        f"filters)\nFold {settings.fold}: {counted(training, 'case')} to train on, {held_out:,} "
+        "held out",
         flush=True,
     )
 

@@ -1,7 +1,8 @@
 """One optimiser step: augment, forward, loss and gradients on each device, then one update.
 
 Keras's `jit_compile` quietly turns XLA off under several replicas. So the function that gives the
-gradients is compiled, and they are summed and applied outside it, to one master copy of the weights.
+gradients is compiled, and they are summed and applied outside it, to one master copy of the
+weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -65,7 +66,10 @@ class Trainer:
         )
 
     def step(self, batches: Sequence[Any], learning_rate: float) -> Any:
-        """One update from the mean gradient of the batches. Returns their loss, without waiting for it."""
+        """One update from the mean gradient of the batches.
+
+        Returns their loss, without waiting for it.
+        """
         if self._strategy and self._replicas_stale:
             self._broadcast()
         total = self.gradients(batches[0], self.loss_scale)
@@ -121,7 +125,8 @@ class Trainer:
     def _summed_gradients(self, batch: Any, scale: Any) -> tuple[Any, list[Any]]:
         if not self._strategy:
             return self._replica_gradients(batch, scale)
-        parts = self._strategy.run(self._replica_gradients, (batch, scale))
+        # Given the function itself, `run` would compile all replicas together, for one device.
+        parts = self._strategy.run(lambda one: self._replica_gradients(one, scale), (batch,))
         with tf.device(self._device.names[0]):
             return tf.nest.map_structure(
                 lambda part: self._strategy.reduce("SUM", part, axis=None), parts

@@ -28,9 +28,13 @@ def seconds_of(work: Callable[[], object]) -> float:
 def fit_validation(
     settings: Settings, case_seconds: Sequence[float], spent: float
 ) -> tuple[Settings, float, list[str]]:
-    """Bounds the last validation to fit `--minutes`. Returns the seconds to keep for it, and notes."""
+    """Bounds the last validation to fit `--minutes`.
+
+    Returns the seconds to keep for it, and notes.
+    """
     assert settings.minutes is not None
-    notes, left = [], 60 * settings.minutes - spent - _CLOSING_SECONDS
+    minutes, notes = settings.minutes, []
+    left = 60 * minutes - spent - _CLOSING_SECONDS
     cases = len(case_seconds[: settings.validate_cases])
     if (
         settings.validate_cases is None
@@ -40,14 +44,15 @@ def fit_validation(
         cases = max(1, int(np.searchsorted(np.cumsum(case_seconds), _MOST_FOR_VALIDATION * left)))
         settings = msgspec.structs.replace(settings, validate_cases=cases)
         notes.append(
-            f"Scoring all {len(case_seconds)} held-out cases would take about {sum(case_seconds):.0f} s, too much of the "
-            f"budget, so only {cases} will be. --validate-cases sets the number."
+            f"Scoring all {len(case_seconds)} held-out cases would take about "
+            f"{sum(case_seconds):.0f} s, too much of the budget, so only {cases} will be. "
+            "--validate-cases sets the number."
         )
     reserve = sum(case_seconds[:cases]) + _CLOSING_SECONDS
-    if spent + reserve > 60 * settings.minutes:
+    if spent + reserve > 60 * minutes:
         notes.append(
-            f"The run cannot end within {settings.minutes:g} minutes: {spent:.0f} s are spent and validation needs "
-            f"about {reserve:.0f} s. Training is cut to the least possible."
+            f"The run cannot end within {minutes:g} minutes: {spent:.0f} s are spent and "
+            f"validation needs about {reserve:.0f} s. Training is cut to the least possible."
         )
     return settings, reserve, notes
 

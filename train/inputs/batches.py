@@ -40,7 +40,8 @@ def training_batches(
     sampler = Sampler(
         augmenter.patch, pool.window, augmenter.channels, foreground_share, shifts=True
     )
-    # Skipping in memory is free and makes a resumed run exact. A stream would have to be read again.
+    # Skipping in memory is free and makes a resumed run exact. A stream would have to be read
+    # again.
     volumes = (
         pool.shuffled(seed).skip(drawn) if pool.holds_everything else pool.shuffled(seed + drawn)
     )

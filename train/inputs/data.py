@@ -41,8 +41,8 @@ class Data:
         held_out = self.held_out(fold)
         if len(held_out) == len(self.manifest.shards):
             raise UsageError(
-                f"fold {fold} holds out all {counted(case_count(held_out), 'case')}, leaving none to train on. "
-                "Pass --fold all to train on everything."
+                f"fold {fold} holds out all {counted(case_count(held_out), 'case')}, leaving none "
+                "to train on. Pass --fold all to train on everything."
             )
         return [shard for shard in self.manifest.shards if shard.fold != fold]
 
@@ -70,11 +70,13 @@ def open_data(path: str) -> Data:
     ):
         if len(edited) != len(stored):
             raise ShapeError(
-                f"the {axis} axis has size {len(stored)} in the records but {len(edited)} in {plan_path}. {_CONVERT_AGAIN}"
+                f"the {axis} axis has size {len(stored)} in the records but {len(edited)} in "
+                f"{plan_path}. {_CONVERT_AGAIN}"
             )
     if plan.voxel_settings != manifest.plan.voxel_settings:
         raise UsageError(
-            f"{plan_path} has another spacing, normalisation or labels than the shards. {_CONVERT_AGAIN}"
+            f"{plan_path} has another spacing, normalisation or labels than the shards. "
+            f"{_CONVERT_AGAIN}"
         )
     for shard in manifest.shards:
         check_present(storage, path, shard)

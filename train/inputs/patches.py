@@ -41,7 +41,8 @@ class Sampler:
             return low + _below(high - low + 1, random[:3])
 
         def around_foreground() -> Any:
-            # Off centre by up to a quarter, or the network would learn that lesions lie in the middle.
+            # Off centre by up to a quarter, or the network would learn that lesions lie in the
+            # middle.
             place = _pick_location(volume.locations, random[3], random[4])
             return tf.clip_by_value(
                 place - patch // 4 - _below(patch // 2 + 1, random[:3]), low, high
@@ -64,7 +65,7 @@ def _below(count: Any, random: Any) -> Any:
 
 
 def _pick_location(locations: Any, class_random: Any, voxel_random: Any) -> Any:
-    """A class first and then one of its voxels, so that a rare label is met as often as a large one."""
+    """A class first, then one of its voxels, so a rare label is met as often as a large one."""
     present = tf.unique(locations[:, 0]).y
     chosen = present[_below(tf.size(present), class_random)]
     places = tf.boolean_mask(locations[:, 1:], locations[:, 0] == chosen)

@@ -1,4 +1,4 @@
-"""Intensity changes on batch × X × Y × Z × C float32, with an amount for each sample and channel."""
+"""Intensity changes on batch × X × Y × Z × C float32, by an amount for each sample and channel."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,10 @@ def add_noise(image: Tensor, sigma: Tensor, start: Tensor) -> Tensor:
 
 
 def soften(image: Tensor, sigma: Tensor, resolution: Tensor, axes: Sequence[int]) -> Tensor:
-    """A Gaussian blur, then a trip through a coarser grid. On each axis both are one small matrix."""
+    """A Gaussian blur, then a trip through a coarser grid.
+
+    On each axis both are one small matrix.
+    """
     image = ops.transpose(image, (0, 4, 1, 2, 3))
     for axis in axes:
         size = image.shape[axis + 2]

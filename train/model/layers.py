@@ -58,7 +58,12 @@ class PadToMultiple(keras.layers.Layer):
         extra = [_ceil_divide(size, step) * step - size for size, step in sizes]
         if all(isinstance(size, int) and size == 0 for size in extra):
             return x
-        return ops.pad(x, [[0, 0], *([0, size] for size in extra), [0, 0]])
+        # The extra axis keeps TensorFlow's oneDNN pass from folding this into the next convolution,
+        # which would then lose its own "same" padding.
+        padded = ops.pad(
+            ops.expand_dims(x, 0), [[0, 0], [0, 0], *([0, size] for size in extra), [0, 0]]
+        )
+        return ops.squeeze(padded, 0)
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         sizes = zip(input_shape[1:4], self.multiple, strict=True)

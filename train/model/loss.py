@@ -72,7 +72,7 @@ def _coarser(voxels: Tensor, stride: Sequence[int]) -> Tensor:
 
 @keras.saving.register_keras_serializable("voxshard")
 class DiceCrossEntropy(keras.losses.Loss):
-    """For labels of batch × X × Y × Z, logits with a further class axis, and a weight for each voxel."""
+    """For labels and weights of batch × X × Y × Z, and logits with a further class axis."""
 
     def __init__(self, name: str = "dice_cross_entropy") -> None:
         super().__init__(name=name, dtype="float32")

@@ -20,34 +20,35 @@ def check_batch(
     """`expected` is the network's input shape, with None for any size."""
     if len(image) == 4 and label == image:
         raise ShapeError(
-            f"the image has no channel axis: it is {times(image)}, with 4 axes, but the network takes 5, "
-            f"{_LAYOUT}. Add one with image[..., None]."
+            f"the image has no channel axis: it is {times(image)}, with 4 axes, but the network "
+            f"takes 5, {_LAYOUT}. Add one with image[..., None]."
         )
     if len(image) in (3, 4):
         also = " and add a channel axis with image[..., None]" if len(image) == 3 else ""
         raise ShapeError(
-            f"the image has no batch axis: it is {times(image)}, with {len(image)} axes, but the network "
-            f"takes 5, {_LAYOUT}. Call .batch(n) on the data set{also}."
+            f"the image has no batch axis: it is {times(image)}, with {len(image)} axes, but the "
+            f"network takes 5, {_LAYOUT}. Call .batch(n) on the data set{also}."
         )
     if len(image) != 5:
         raise ShapeError(
-            f"the image is {times(image)}, with {len(image)} axes, but the network takes 5, {_LAYOUT}. "
-            "Call .batch(n) exactly once."
+            f"the image is {times(image)}, with {len(image)} axes, but the network takes 5, "
+            f"{_LAYOUT}. Call .batch(n) exactly once."
         )
     if label[1:4] != image[1:4] and label[-3:] == image[2:]:
         raise ShapeError(
-            f"the image has its channels first: it is {times(image)}, so the channel axis has size {image[4]}, "
-            f"but the network takes {_LAYOUT}, with {expected[4] or image[1]} there. "
-            "Move the axis with tf.transpose(image, [0, 2, 3, 4, 1])."
+            f"the image has its channels first: it is {times(image)}, so the channel axis has "
+            f"size {image[4]}, but the network takes {_LAYOUT}, with {expected[4] or image[1]} "
+            "there. Move the axis with tf.transpose(image, [0, 2, 3, 4, 1])."
         )
     if expected[4] not in (None, image[4]):
         remedy = (
             "If the channels come first, move them with tf.transpose(image, [0, 2, 3, 4, 1])."
             if image[1] == expected[4]
-            else "Build the network from this data's plan, or give it the channels that it was built for."
+            else "Build the network from this data's plan, or give it the channels it expects."
         )
         raise ShapeError(
-            f"the channel axis has size {image[4]} in the image but {expected[4]} in the network's input. {remedy}"
+            f"the channel axis has size {image[4]} in the image but {expected[4]} in the "
+            f"network's input. {remedy}"
         )
     _same(
         image[:4],
@@ -64,7 +65,8 @@ def check_batch(
                 else "Give one number for each voxel, not one-hot."
             )
             raise ShapeError(
-                f"the {name} is {times(sizes)}, with {len(sizes)} axes, but it needs 4, batch × X × Y × Z. {remedy}"
+                f"the {name} is {times(sizes)}, with {len(sizes)} axes, but it needs 4, batch × X "
+                f"× Y × Z. {remedy}"
             )
         _same(sizes or (), f"the {name}", image[:4], "the image", "Cut, pad and batch both alike.")
 
@@ -74,23 +76,25 @@ def check_output(
 ) -> None:
     if len(output) != 5:
         raise ShapeError(
-            f"the network's output is {times(size or 0 for size in output)}, with {len(output)} axes, but it needs 5, "
-            "batch × X × Y × Z × classes. End the network with Conv3D(classes, 1)."
+            f"the network's output is {times(size or 0 for size in output)}, with {len(output)} "
+            "axes, but it needs 5, batch × X × Y × Z × classes. End the network with "
+            "Conv3D(classes, 1)."
         )
     remedy = (
-        "Strides round an odd size up, and unpadded convolutions trim it: pad the input to a multiple of "
-        "the total stride and crop the output back, as build_unet does."
+        "Strides round an odd size up, and unpadded convolutions trim it: pad the input to a "
+        "multiple of the total stride and crop the output back, as build_unet does."
     )
     _same(output[:4], "the network's output", label, "the label", remedy)
     if outputs is not None and output[4] != outputs:
         raise ShapeError(
-            f"the class axis has size {output[4]} in the network's output but {outputs} in the data, "
-            f"background included. End the network with {outputs} filters."
+            f"the class axis has size {output[4]} in the network's output but {outputs} in the "
+            f"data, background included. End the network with {outputs} filters."
         )
     if largest_class is not None and largest_class >= (output[4] or 0):
         raise ShapeError(
-            f"the class axis has size {output[4]} in the network's output, but the label holds class {largest_class}, "
-            f"which needs {largest_class + 1}. Give the network more filters, or number the classes from 0 without gaps."
+            f"the class axis has size {output[4]} in the network's output, but the label holds "
+            f"class {largest_class}, which needs {largest_class + 1}. Give the network more "
+            "filters, or number the classes from 0 without gaps."
         )
 
 
@@ -117,13 +121,15 @@ def check_model(
         output = model(keras.Input(batch_shape=image))
     except (ValueError, RuntimeError) as error:
         raise ShapeError(
-            f"the network cannot take an image of {times(image)}. If two branches differ by one voxel, a stride has "
-            f"rounded an odd size: pad the input to a multiple of the total stride, as build_unet does. Keras says: {error}"
+            f"the network cannot take an image of {times(image)}. If two branches differ by one "
+            "voxel, a stride has rounded an odd size: pad the input to a multiple of the total "
+            f"stride, as build_unet does. Keras says: {error}"
         ) from None
     leaves = keras.tree.flatten(output)
     if len(leaves) != 1:
         raise ShapeError(
-            f"the network has {len(leaves)} outputs, but the label is 1. Check a model with one output."
+            f"the network has {len(leaves)} outputs, but the label is 1. Check a model with one "
+            "output."
         )
     check_output(leaves[0].shape, label, outputs, largest_class)
 

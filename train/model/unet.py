@@ -64,7 +64,8 @@ def with_deep_supervision(
 
     Returns it with each output's stride. As in nnU-Net, the coarsest decoder stage gets no head.
     """
-    logits, strides = [model.output], [(1, 1, 1)]
+    logits = [model.output]
+    strides: list[tuple[int, ...]] = [(1, 1, 1)]
     for stage in range(1, len(network.strides) - 2):
         features = model.get_layer(f"up{stage}b_norm")
         stride = tuple(np.prod(network.strides[: stage + 1], axis=0).tolist())

@@ -30,7 +30,10 @@ def voxel_matrix(angles: Tensor, stretch: Tensor, spacing_mm: Spacing) -> Tensor
 def sample(
     image: Tensor, label: Tensor, offset: Tensor, matrix: Tensor, patch: Shape
 ) -> tuple[Tensor, Tensor]:
-    """The image linearly and the label by nearest voxel. What lies outside the window is padding."""
+    """The image linearly and the label by nearest voxel.
+
+    What lies outside the window is padding.
+    """
     batch, *window, channels = image.shape
     half = (np.array(patch, np.float32) - 1) / 2
     steps = np.ix_(
@@ -62,7 +65,7 @@ def sample(
     voxels = ops.reshape(image, (-1, channels))
     values = 0.0
     for corner in itertools.product((0, 1), repeat=3):
-        share = math.prod(
+        share: Tensor = math.prod(
             place - low if up else 1 - (place - low)
             for place, low, up in zip(places, below, corner, strict=True)
         )

@@ -43,7 +43,8 @@ def predict_source(
 
     device = find_device()
     print(
-        f"Found {counted(len(cases), 'scan')}. Device: {device.description}; precision: {device.auto_precision}.",
+        f"Found {counted(len(cases), 'scan')}. Device: {device.description}; precision: "
+        f"{device.auto_precision}.",
         flush=True,
     )
     predictor = Predictor(config, device, mirror=mirror)
@@ -89,7 +90,10 @@ def _in_model_order(source: Source, config: RunConfig) -> list[Case]:
     if len(given) != len(wanted) or given == wanted or len(wanted) == 1:
         return list(source.cases)
     if sorted(given) != sorted(wanted) or any(len(case.images) == 1 for case in source.cases):
-        cause = f"the channels {some(given, 12)} are taken in that order for the model's {some(wanted, 12)}"
+        cause = (
+            f"the channels {some(given, 12)} are taken in that order for the model's "
+            f"{some(wanted, 12)}"
+        )
         print_findings([Finding("channel-names", cause, "Check that they match.")])
         return list(source.cases)
     order = [given.index(name) for name in wanted]

@@ -74,8 +74,8 @@ def print_scores(scores: Scores, run: str) -> None:
     for mean in (*scores.labels.values(), *scores.regions.values()):
         print(f"  {mean.name}: {_text(mean.mean_dice)} over {counted(mean.count, 'case')}")
     print(
-        f"Mean Dice {_text(scores.mean_dice)} on {len(scores.cases):,} of {counted(scores.held_out, 'held-out case')}. "
-        f"See {os.path.join(run, METRICS_FILE)}"
+        f"Mean Dice {_text(scores.mean_dice)} on {len(scores.cases):,} of "
+        f"{counted(scores.held_out, 'held-out case')}. See {os.path.join(run, METRICS_FILE)}"
     )
 
 
