@@ -109,8 +109,10 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
 
 def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: bool) -> int:
     from prep.job.launch import convert
+    from prep.machine import reuse_freed_memory
     from prep.report.page import plan_rows
 
+    reuse_freed_memory()
     result = convert(
         options.input,
         options.output,
@@ -158,7 +160,7 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
 def _verify(options: argparse.Namespace) -> int:
     from concurrent.futures import ThreadPoolExecutor
 
-    from prep.memory import cores
+    from prep.machine import cores
     from prep.records.dataset import verify_shard
     from prep.records.manifest import read_manifest
     from prep.storage import Storage

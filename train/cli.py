@@ -1,13 +1,13 @@
 """`python -m train`. TensorFlow is imported only once the arguments are known to be sound."""
 
 import argparse
-import os
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from prep.console import add_source_arguments, at_least, run_command
+from train.startup import load_tensorflow
 
 COMMANDS = {
     "predict": "write a mask for each scan, on the scan's own grid",
@@ -17,8 +17,6 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m train") -> int:
     started = time.monotonic()
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ["KERAS_BACKEND"] = "tensorflow"
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else ""
     others = "\n".join(f"  {name:9}{text}" for name, text in COMMANDS.items())
@@ -156,6 +154,7 @@ def _train(flags: dict[str, Any], started: float, *, preview: bool) -> int:
     settings = read_settings(flags.pop("config", None), flags)
     data = open_data(data_path)
     data.training(settings.fold)
+    load_tensorflow()
     if preview:
         from train.fit.preview import write_preview
 

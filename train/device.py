@@ -10,7 +10,7 @@ from pathlib import Path
 import tensorflow as tf
 from tensorflow.python.client import device_lib
 
-from prep import memory
+from prep import machine
 
 _SMI_SECONDS = 10
 
@@ -46,10 +46,10 @@ def find_device() -> Device:
     # float16 is many times slower than float32 on a processor, and so is emulated bfloat16.
     precision = "mixed_bfloat16" if _processor_has_bfloat16() else "float32"
     return Device(
-        f"CPU, {memory.cores()} cores",
+        f"CPU, {machine.cores()} cores",
         ("/device:CPU:0",),
         False,
-        memory.available_bytes(),
+        machine.available_bytes(),
         precision,
     )
 

@@ -13,6 +13,7 @@ Natural = Annotated[int, msgspec.Meta(ge=0)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Range = tuple[Positive, Positive]
 Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
+SCHEDULE_PARTS = 50
 
 
 class Augmentation(Checked, frozen=True):
@@ -74,6 +75,8 @@ class Settings(Checked, frozen=True):
     def __post_init__(self) -> None:
         if self.steps is not None and self.minutes is not None:
             raise ValueError("give steps or minutes, not both")
+        if self.pace is not None and (len(self.pace) != SCHEDULE_PARTS or not any(self.pace)):
+            raise ValueError(f"pace needs {SCHEDULE_PARTS} step counts, as a timed run writes it")
 
 
 # These change no weight, so a run may be resumed with other values.

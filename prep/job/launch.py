@@ -40,7 +40,9 @@ def convert(
         storage=Storage(),
         source=_local(source),
         output=_local(output),
-        listing=ListingOptions(layout, tuple(image_patterns), label_pattern, tuple(drop_columns)),
+        listing=ListingOptions(
+            layout, tuple(image_patterns), label_pattern, tuple(drop_columns), _local(output)
+        ),
         modalities=(modality,) if isinstance(modality, str) else tuple(modality),
         labels_file=_local(labels) if labels else None,
         splits_file=_local(splits) if splits else None,

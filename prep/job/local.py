@@ -16,7 +16,7 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions,
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from threadpoolctl import threadpool_limits
 
-from prep import memory
+from prep import machine
 from prep.console import progress_bar
 from prep.findings import JobError, UsageError
 from prep.job.events import EventReader, Events, explain
@@ -45,7 +45,7 @@ def local_options(beam_arguments: Sequence[str], workers: int | None) -> Pipelin
         argument.startswith("--direct_num_workers") for argument in beam_arguments
     ):
         direct.direct_num_workers = workers or max(
-            1, min(memory.cores(), memory.available_bytes() // _WORKER_BYTES)
+            1, min(machine.cores(), machine.available_bytes() // _WORKER_BYTES)
         )
     return options
 

@@ -1,10 +1,12 @@
 """Surveys are kept under the output folder by path, size and time, so none is made twice."""
 
 import os
+from contextlib import nullcontext
 
 import msgspec
 import xxhash
 
+from prep import machine
 from prep.findings import Finding
 from prep.planning.survey import Summary, Survey, SurveySettings, survey_case
 from prep.scans import files
@@ -51,7 +53,9 @@ def cached_survey(
         key = survey_key(storage, case, settings)
         if cached := read_cached(storage, output, key):
             return key, cached
-        survey = survey_case(case.images, case.label, settings)
+        stat = storage.stat(case.images[0])
+        with machine.taking_turns(stat.size) if stat else nullcontext():
+            survey = survey_case(case.images, case.label, settings)
     except PermissionError as error:
         # Not cached: granting access changes neither size nor time.
         return "", Survey(None, (files.unreadable(error).finding,))

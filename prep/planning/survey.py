@@ -6,13 +6,13 @@ import msgspec
 import numpy as np
 import xxhash
 
-from prep import memory
+from prep import machine
 from prep.findings import BadCase, Finding, counted
 from prep.planning.intensities import Histogram, histogram_of, intensities_of, sample_of
 from prep.planning.plan import Intensities
 from prep.report.pictures import case_thumbnail
 from prep.scans.grid import Shape, Spacing
-from prep.scans.load import LoadedCase, open_case
+from prep.scans.load import LoadedCase, faults_as_bad_case, open_case
 from prep.scans.masks import Mask
 from prep.voxels.resample import class_boxes
 
@@ -58,9 +58,10 @@ class Survey(msgspec.Struct, frozen=True):
 
 def survey_case(images: Sequence[str], label: str | None, settings: SurveySettings) -> Survey:
     try:
-        opened = open_case(images, label, align=settings.align)
-        with memory.gate().reserve(opened.working_bytes):
-            return _survey(opened.load(settings.labels), settings)
+        with faults_as_bad_case(images[0]):
+            opened = open_case(images, label, align=settings.align)
+            with machine.gate().reserve(opened.working_bytes):
+                return _survey(opened.load(settings.labels), settings)
     except BadCase as error:
         return Survey(None, (error.finding,))
 

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 
-from prep import memory
+from prep import machine
 from prep.findings import BadCase, JobError
 from prep.planning.cache import survey_key
 from prep.planning.plan import Plan
@@ -54,19 +54,20 @@ def write_shard(
     erased: dict[str, tuple[int, ...]] = {}
 
     def encoded(member: Member) -> bytes:
-        record = _convert(storage, member, plan, settings)
-        _note_erased(record, plan, erased)
-        return encode_record(record)
+        with (
+            machine.taking_turns(member.record_bytes),
+            machine.gate().reserve(_working_bytes(member)),
+        ):
+            record = _convert(storage, member, plan, settings)
+            _note_erased(record, plan, erased)
+            return encode_record(record)
 
     def records() -> Iterator[bytes]:
         for member in task.members:
             yield encoded(member)
             after_case()
 
-    with (
-        memory.gate().reserve(max(map(_working_bytes, task.members))),
-        storage.create(os.path.join(data, task.path)) as file,
-    ):
+    with storage.create(os.path.join(data, task.path)) as file:
         sha256, size = write_records(file, records())
     return _entry(task, sha256, size, erased)
 

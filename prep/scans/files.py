@@ -76,7 +76,8 @@ def members(storage: Storage, path: str) -> list[str]:
     if not storage.is_file(path):
         return [path]
     if suffix(path).startswith((".hdr", ".img")):
-        return list(pair(storage, path))
+        spm_geometry = path[: -len(suffix(path))] + ".mat"
+        return [*pair(storage, path), *filter(storage.is_file, [spm_geometry])]
     if suffix(path) in (".mhd", ".nhdr"):
         named = _DATA_FILE.search(storage.read(path, 1 << 20))
         # LIST and printf patterns name a file for each slice, which ITK resolves.

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 
 import nibabel
 import numpy as np
@@ -53,11 +54,11 @@ class Grid:
         )
         return f"{times(self.shape)} ({times(self.spacing_mm)} mm, {codes} from {origin}{tilt})"
 
-    @property
+    @cached_property
     def spacing_mm(self) -> Spacing:
         return as_spacing(np.linalg.norm(self.affine[:3, :3], axis=0))
 
-    @property
+    @cached_property
     def directions(self) -> np.ndarray:
         return self.affine[:3, :3] / np.linalg.norm(self.affine[:3, :3], axis=0)
 
@@ -92,7 +93,9 @@ class Grid:
             signed = (ordered * np.sign(diagonal)).round(3).ravel().tolist()
             return round(float(np.abs(diagonal).sum()), 4), signed
 
-        axes = max(itertools.permutations(range(3)), key=fit)
+        axes = tuple(np.abs(cosines).argmax(axis=1).tolist())
+        if len(set(axes)) < 3 or np.abs(cosines).max(axis=1).min() < 0.99:
+            axes = max(itertools.permutations(range(3)), key=fit)
         return Orientation(
             axes, tuple(new for new, old in enumerate(axes) if cosines[new, old] < 0)
         )

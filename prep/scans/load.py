@@ -1,7 +1,8 @@
 """Loads one case: every file checked, brought to one RAS grid, and cropped to its content."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,6 +79,20 @@ class OpenCase:
         return Mask(classes, mask.values)
 
 
+@contextmanager
+def faults_as_bad_case(path: str) -> Iterator[None]:
+    """No file, however strange, may end a job over other cases. Faults of the machine still do."""
+    try:
+        yield
+    except (BadCase, OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"reading failed unexpectedly with {type(error).__name__}: {error}"
+        raise BadCase(
+            "damaged-file", cause, "If a viewer opens the case, please report this.", path
+        ) from error
+
+
 def open_case(images: Sequence[str], label: str | None = None, *, align: bool = False) -> OpenCase:
     scans = [open_scan(path) for path in images]
     first = scans[0]
@@ -136,7 +151,9 @@ def _fill_non_finite(channel: np.ndarray, path: str) -> Finding:
 
 
 def _content_box(channels: list[np.ndarray]) -> Box:
-    inside = channels[0] != 0
-    for channel in channels[1:]:
-        inside |= channel != 0
-    return bounding_box(inside) or whole(inside.shape)
+    boxes = [box for box in map(bounding_box, channels) if box] or [whole(channels[0].shape)]
+    x, y, z = (
+        slice(min(side.start for side in sides), max(side.stop for side in sides))
+        for sides in zip(*boxes, strict=True)
+    )
+    return x, y, z

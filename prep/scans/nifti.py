@@ -23,6 +23,7 @@ from prep.storage import Storage
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns.
 _FORMS_AGREE_VOXELS = 0.1
+_FARTHEST_OFFSET = 1 << 30
 _LONGEST_HEADER = 540  # NIfTI-2's.
 
 
@@ -38,6 +39,8 @@ def open_with_nibabel(path: str) -> Scan:
         shape, channels = split_axes(header.get_data_shape(), path)
         # A single file's voxels cannot start inside its header, whatever the header says.
         offset = max(header.get_data_offset(), 0 if is_pair else header.single_vox_offset)
+        if offset > _FARTHEST_OFFSET:
+            raise ValueError(f"it puts the voxels at byte {offset:,}")
         read = _reader(voxel_path, header, offset, shape, channels)
         if isinstance(header, nibabel.Nifti1Header):
             grid, warnings = _nifti_grid(header, shape, path)

@@ -46,6 +46,8 @@ class ListingOptions(msgspec.Struct, frozen=True):
     image_patterns: tuple[str, ...] = ()
     label_pattern: str | None = None
     drop_columns: tuple[str, ...] = ()
+    # The output folder, which may lie inside SOURCE and is no case.
+    output: str = ""
     # Set for prediction: the model's channel count. Masks are then optional.
     predict_channels: int | None = None
 

@@ -21,6 +21,7 @@ _MAX_DEPTH = 4
 class CaseFolder:
     path: str
     scans: list[str]
+    fault: Finding | None = None
 
     @property
     def id(self) -> str:
@@ -33,15 +34,32 @@ class CaseFolder:
         return name.strip("_-. ") or "image"
 
 
-def case_folders(storage: Storage, root: str, depth: int = 1) -> Iterator[CaseFolder]:
+def case_folders(storage: Storage, root: str, output: str, depth: int = 1) -> Iterator[CaseFolder]:
     """Folders that only group other folders, such as BraTS's HGG and LGG, are looked into."""
     for name in storage.list(root).folders:
-        if files.is_clutter(name):
-            continue
         path = os.path.join(root, name)
-        scans = scans_in(storage, path)
-        inner = [] if scans or depth == _MAX_DEPTH else list(case_folders(storage, path, depth + 1))
-        yield from inner if any(folder.scans for folder in inner) else [CaseFolder(path, scans)]
+        if files.is_clutter(name) or path == output:
+            continue
+        try:
+            scans = _scans_of_case(storage, path)
+        except PermissionError as error:
+            yield CaseFolder(path, [], files.unreadable(error).finding)
+            continue
+        deeper = not scans and depth < _MAX_DEPTH
+        inner = list(case_folders(storage, path, output, depth + 1)) if deeper else []
+        if any(folder.scans for folder in inner):
+            yield from inner
+        elif scans or not output.startswith(path + os.sep):
+            yield CaseFolder(path, scans)
+
+
+def _scans_of_case(storage: Storage, path: str) -> list[str]:
+    """DICOM slices that lie beside their mask make the case's folder itself a scan."""
+    scans = scans_in(storage, path)
+    slices = {scan for scan in scans if files.suffix(scan) in files.DICOM_SUFFIXES}
+    if len(slices) != 1 and files.is_dicom_series(storage, path, storage.list(path).files):
+        return [path, *(scan for scan in scans if scan not in slices)]
+    return scans
 
 
 def list_folders(folders: list[CaseFolder], options: ListingOptions) -> Source:
@@ -121,6 +139,8 @@ def _channel_matchers(
 def _case(
     folder: CaseFolder, channels: list[_Matcher], label: _Matcher | None, needs_label: bool
 ) -> Case:
+    if folder.fault:
+        return Case(folder.id, (), fault=folder.fault)
     masks = label.pick(folder) if label else []
     wanted = [
         (f"{one.name} image", [p for p in one.pick(folder) if p not in masks]) for one in channels
@@ -139,6 +159,4 @@ def _case(
                 (),
                 fault=Finding("ambiguous-files", cause, remedy, folder.path, rejects=True),
             )
-    return Case(
-        folder.id, tuple(found[0] for _, found in wanted), masks[0] if needs_label else None
-    )
+    return Case(folder.id, tuple(found[0] for _, found in wanted), masks[0] if masks else None)

@@ -18,6 +18,7 @@ _LAYOUTS = (
     "a Decathlon or nnU-Net raw folder (imagesTr and labelsTr), a folder with a folder for each "
     "case, or a CSV with the columns case, image and label"
 )
+_COMPANIONS = (".raw", ".zraw", ".raw.gz", ".mat", ".json", ".csv", ".txt", ".md")
 
 
 def list_source(storage: Storage, path: str, options: ListingOptions) -> Source:
@@ -68,9 +69,13 @@ def _list_folder(storage: Storage, root: str, options: ListingOptions) -> Source
     if layout == "paired" or (not layout and (images or _lists_cases(storage, root))):
         return list_paired(storage, root, options)
     loose = scans_in(storage, root)
-    # A folder of DICOM slices is a scan, not a case folder.
-    series = set(loose)
-    folders = [one for one in case_folders(storage, root) if one.path not in series]
+    folders = list(case_folders(storage, root, options.output))
+    # A folder of DICOM slices is a case's folder if a mask is needed, and otherwise a plain scan.
+    both = set(loose).intersection(folder.path for folder in folders)
+    if options.needs_labels:
+        loose = [path for path in loose if path not in both]
+    else:
+        folders = [folder for folder in folders if folder.path not in both]
     has_folders = any(folder.scans for folder in folders)
     if options.predict_channels and loose and layout != "folders":
         if has_folders and not layout:
@@ -79,9 +84,16 @@ def _list_folder(storage: Storage, root: str, options: ListingOptions) -> Source
                 f"of scans ({some((f.id for f in folders if f.scans), 3)}). Pass --layout scans "
                 "or --layout folders."
             )
-        return _plain(loose, options.predict_channels)
+        others = [
+            n
+            for n in listing.files
+            if not (files.suffix(n) or files.is_clutter(n) or n.lower().endswith(_COMPANIONS))
+        ]
+        return _with_unused(
+            _plain(loose, options.predict_channels), others, "in no known scan format"
+        )
     if has_folders and layout != "scans":
-        return _with_loose(list_folders(folders, options), loose)
+        return _with_unused(list_folders(folders, options), loose, "in no case's folder")
     tables = [name for name in listing.files if name.lower().endswith(".csv")]
     found = (
         f"{counted(len(loose), 'scan')} with no folder of masks beside them"
@@ -99,14 +111,11 @@ def _lists_cases(storage: Storage, root: str) -> bool:
     )
 
 
-def _with_loose(source: Source, loose: list[str]) -> Source:
-    if not loose:
+def _with_unused(source: Source, paths: list[str], why: str) -> Source:
+    if not paths:
         return source
-    cause = (
-        f"{counted(len(loose), 'scan')} in no case folder are not used: "
-        f"{some(map(os.path.basename, loose))}"
-    )
-    warning = Finding("not-listed", cause, "Move each into a case's folder if it should be used.")
+    cause = f"not used, being {why}: {some(map(os.path.basename, paths))}"
+    warning = Finding("not-listed", cause, "Check that no scan is among them.")
     warnings = (*source.description.warnings, warning)
     return Source(msgspec.structs.replace(source.description, warnings=warnings), source.cases)
 

@@ -65,10 +65,15 @@ def scans_in(storage: Storage, folder: str) -> list[str]:
     """The scan files and DICOM folders that lie directly in a folder."""
     listing = storage.list(folder)
     inner = [os.path.join(folder, name) for name in listing.folders if not files.is_clutter(name)]
-    series = [
-        path for path in inner if files.is_dicom_series(storage, path, storage.list(path).files)
-    ]
+    series = [path for path in inner if _may_be_series(storage, path)]
     return [os.path.join(folder, name) for name in files.scan_names(listing.files)] + series
+
+
+def _may_be_series(storage: Storage, folder: str) -> bool:
+    try:
+        return files.is_dicom_series(storage, folder, storage.list(folder).files)
+    except PermissionError:
+        return True  # Listed as a scan, so that it is rejected by name.
 
 
 def group_channels(paths: list[str], channels: int) -> list[Case]:

@@ -33,7 +33,7 @@ def read_splits(storage: Storage, path: str) -> Splits:
             folds[id] = fold
     for fold, split in enumerate(splits):
         expected = {id for id, other in folds.items() if other != fold}
-        if split.train is not None and (odd := expected ^ set(map(str, split.train))):
+        if split.train and (odd := expected ^ set(map(str, split.train))):
             raise UsageError(
                 f"{path}: {min(odd)} is in both or neither of fold {fold}'s train and val lists. "
                 "A fold trains on every case that it does not validate; put the case in one list."

@@ -5,16 +5,17 @@ That gives the values of `ndimage.zoom(grid_mode=True, mode="nearest")` at BLAS'
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
 from scipy import ndimage
 
-from prep.scans.grid import Box, Shape, Spacing, as_shape
+from prep.scans.grid import Box, Shape, Spacing, as_shape, bounding_box
 
 ANISOTROPY = 3.0
 _BLOCK_ROWS = 48
+_SLAB_VOXELS = 1 << 20
 NEAREST, LINEAR, CUBIC = 0, 1, 3
 
 
@@ -37,9 +38,10 @@ def resample_image(voxels: np.ndarray, shape: Shape, coarse: int | None) -> np.n
         return voxels
     smooth = tuple(axis for axis in range(3) if axis != coarse)
     low, high = voxels.min(axis=smooth, keepdims=True), voxels.max(axis=smooth, keepdims=True)
-    for axis in sorted(smooth, key=lambda axis: shape[axis] / voxels.shape[axis]):
-        if voxels.shape[axis] != shape[axis]:
-            voxels = _along(voxels, _weights(voxels.shape[axis], shape[axis], CUBIC), axis)
+    resized = [axis for axis in smooth if voxels.shape[axis] != shape[axis]]
+    voxels = _through(
+        voxels, {axis: _weights(voxels.shape[axis], shape[axis], CUBIC) for axis in resized}
+    )
     np.clip(voxels, low, high, out=voxels)
     if coarse is not None and voxels.shape[coarse] != shape[coarse]:
         voxels = voxels.T.take(_nearest(voxels.shape[coarse], shape[coarse]), axis=2 - coarse).T
@@ -49,7 +51,7 @@ def resample_image(voxels: np.ndarray, shape: Shape, coarse: int | None) -> np.n
 def resample_linear(voxels: np.ndarray, shape: Shape, coarse: int | None) -> np.ndarray:
     if voxels.shape == shape:
         return voxels
-    return _through(voxels, _linear_weights(voxels.shape, shape, coarse))
+    return _through(voxels, dict(enumerate(_linear_weights(voxels.shape, shape, coarse))))
 
 
 def resample_classes(classes: np.ndarray, shape: Shape, coarse: int | None) -> np.ndarray:
@@ -69,7 +71,7 @@ def resample_classes(classes: np.ndarray, shape: Shape, coarse: int | None) -> n
             continue
         target = tuple(slice(found[0], found[-1] + 1) for found in rows)
         parts = [w[new, old] for w, new, old in zip(weights, target, box, strict=True)]
-        share = _through(classes[box] == number, parts)
+        share = _through(classes[box] == number, dict(enumerate(parts)))
         np.copyto(result[target], number, where=share > best[target])
         np.maximum(best[target], share, out=best[target])
         foreground[target] += share
@@ -81,8 +83,19 @@ def resample_classes(classes: np.ndarray, shape: Shape, coarse: int | None) -> n
 
 def class_boxes(classes: np.ndarray) -> list[tuple[int, Box]]:
     """Each foreground class that is present, with the box around it."""
-    boxes = ndimage.find_objects(classes.T)
-    return [(number, box[::-1]) for number, box in enumerate(boxes, 1) if box is not None]
+    outer = bounding_box(classes)  # Far quicker than `find_objects` over a mostly empty volume.
+    if outer is None:
+        return []
+
+    def placed(box: Box) -> Box:
+        x, y, z = (
+            slice(o.start + b.start, o.start + b.stop)
+            for o, b in zip(outer, box[::-1], strict=True)
+        )
+        return x, y, z
+
+    boxes = ndimage.find_objects(classes[outer].T)
+    return [(number, placed(box)) for number, box in enumerate(boxes, 1) if box is not None]
 
 
 def _linear_weights(old: Sequence[int], new: Shape, coarse: int | None) -> list[np.ndarray]:
@@ -113,11 +126,24 @@ def _weights(old: int, new: int, order: int) -> np.ndarray:
     return weights
 
 
-def _through(voxels: np.ndarray, weights: Iterable[np.ndarray]) -> np.ndarray:
-    by_growth = sorted(enumerate(weights), key=lambda item: item[1].shape[0] / item[1].shape[1])
-    for axis, matrix in by_growth:
-        voxels = _along(voxels, matrix, axis)
-    return voxels
+def _through(voxels: np.ndarray, weights: Mapping[int, np.ndarray]) -> np.ndarray:
+    """Applies a matrix to each of the given axes."""
+    in_plane = [axis for axis in (0, 1) if axis in weights]
+    if in_plane:
+        # Slab by slab, which stays in the cache and spares a volume-sized intermediate.
+        shape = [
+            len(weights[axis]) if axis in in_plane else size
+            for axis, size in enumerate(voxels.shape)
+        ]
+        result = np.empty(shape, np.float32, order="F")
+        step = max(1, _SLAB_VOXELS // (shape[0] * shape[1]))
+        for z in range(0, shape[2], step):
+            slab = voxels[:, :, z : z + step]
+            for axis in in_plane:
+                slab = _along(slab, weights[axis], axis)
+            result[:, :, z : z + step] = slab
+        voxels = result
+    return _along(voxels, weights[2], 2) if 2 in weights else voxels
 
 
 def _along(voxels: np.ndarray, weights: np.ndarray, axis: int) -> np.ndarray:

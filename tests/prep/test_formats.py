@@ -97,6 +97,12 @@ def test_analyze_is_read_as_nibabel_places_it_with_a_warning(tmp_path):
     )
 
 
+def test_an_unforeseen_fault_rejects_only_its_case(tmp_path, plain):
+    image = save(tmp_path / "a.img", nibabel.AnalyzeImage(IMAGE, AFFINE))
+    (tmp_path / "a.mat").write_bytes(b"x")
+    assert rejection(image, plain[1]).code in ("damaged-file", "bad-header")
+
+
 def test_a_vector_nrrd_is_several_channels_and_rgb_is_not(tmp_path, plain):
     image, path = sitk.ReadImage(plain[0]), str(tmp_path / "two.nrrd")
     sitk.WriteImage(sitk.Compose(image, image * image), path)
@@ -272,4 +278,5 @@ def test_a_scrambled_header_is_read_or_rejected_but_never_crashes(tmp_path_facto
         content[position] = value
     path.write_bytes(content)
     found = survey(str(path), save(path.with_name("mask.nii"), MASK))
+    assert not any("unexpectedly" in finding.cause for finding in found.findings)
     assert (found.summary is None) == any(finding.rejects for finding in found.findings)

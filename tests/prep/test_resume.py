@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import prep.cli
-from prep.memory import MemoryGate
+from prep.machine import MemoryGate
 from prep.records.dataset import exclusive
 from tests.helpers import (
     add_case,

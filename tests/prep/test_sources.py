@@ -161,6 +161,23 @@ def test_kits_folders_and_dicom_series_keep_distinct_ids(tmp_path):
     assert files(listed(tmp_path / "dicom")) == {id: ["ct", "mask.nrrd"] for id in ids}
 
 
+def test_slices_beside_their_mask_and_an_output_inside_the_source(tmp_path):
+    touch(tmp_path, "a/1.dcm", "a/2.dcm", "a/seg.nii", "work/data/manifest.json")
+    assert files(listed(tmp_path, output=str(tmp_path / "work/data"))) == {"a": ["a", "seg.nii"]}
+
+
+def test_a_folder_that_may_not_be_read_rejects_only_its_case(tmp_path):
+    class Guarded(Storage):
+        def list(self, folder):
+            if folder.endswith("secret"):
+                raise PermissionError(13, "Permission denied", folder)
+            return super().list(folder)
+
+    touch(tmp_path, "a/ct.nii", "a/seg.nii", "secret/ct.nii")
+    found = files(list_source(Guarded(), str(tmp_path), ListingOptions()))
+    assert found == {"a": ["ct.nii", "seg.nii"], "secret": "permission to read is denied"}
+
+
 def test_ambiguous_folders_say_what_was_found_and_patterns_settle_it(tmp_path):
     touch(tmp_path / "p1", "CT_image.nii.gz", "CT_mask.nii.gz", "MR_image.nii.gz", "MR_mask.nii.gz")
     with pytest.raises(
@@ -196,6 +213,8 @@ def test_plain_scans_for_prediction(tmp_path):
     ]
     with pytest.raises(UsageError, match="5 scans with no folder of masks"):
         listed(tmp_path)
+    touch(tmp_path, "old.mnc")
+    assert listed(tmp_path, predict_channels=1).description.warnings[0].cause.endswith("old.mnc")
     touch(tmp_path, "more/b.nii")
     with pytest.raises(UsageError, match="--layout scans or --layout folders"):
         listed(tmp_path, predict_channels=1)
@@ -286,7 +305,10 @@ def test_personal_columns_are_warned_of_and_can_be_dropped(tmp_path):
     [
         ([{"val": ["a"]}, {"val": ["a"]}], "validates a in folds 0 and 1"),
         ([{"val": ["a"], "train": ["a", "b"]}], "a is in both or neither"),
-        ([{"val": ["a"], "train": []}, {"val": ["b"], "train": ["a"]}], "b is in both or neither"),
+        (
+            [{"val": ["a"], "train": ["c"]}, {"val": ["b"], "train": ["a", "c"]}],
+            "b is in both or neither",
+        ),
         ({"val": ["a"]}, "Expected `array`"),
     ],
 )

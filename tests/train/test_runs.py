@@ -221,7 +221,7 @@ def test_left_and_right_are_learned_with_default_settings(tmp_path):
         == 0
     )
     assert run_train(tmp_path / "data", tmp_path / "run", "--steps", 250) == 0
-    assert read_json(tmp_path / "run/config.json")["settings"]["mirror_axes"] == [1, 2]
+    assert read_json(tmp_path / "run/config.json")["settings"]["mirror_axes"] == []
     assert read_json(tmp_path / "run/validation/metrics.json")["mean_dice"] > 0.9
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -92,14 +93,20 @@ def settle(
         filters=network.filters,
         network=network,
         learning_rate=requested.learning_rate or (_FINE_TUNING_RATE if init else _LEARNING_RATE),
-        mirror_axes=suggested.mirror_axes
-        if requested.mirror_axes is None
-        else tuple(sorted(set(requested.mirror_axes))),
+        mirror_axes=_mirror_axes(requested, plan, device),
         ignore_label=targets.ignore_label,
         regions=dict(targets.regions),
         pool_mb=requested.pool_mb or default_pool_mb(),
     )
     return settled, notes
+
+
+def _mirror_axes(requested: Settings, plan: Plan, device: Device) -> tuple[Literal[0, 1, 2], ...]:
+    if requested.mirror_axes is not None:
+        return tuple(sorted(set(requested.mirror_axes)))
+    # Bodies are nearly symmetric from left to right, so that mirror image costs nothing to learn.
+    # The others pay only in long runs, and each doubles the time of a prediction.
+    return tuple(axis for axis in plan.suggested.mirror_axes if device.is_gpu or axis == 0)
 
 
 def network_for(plan: Plan, patch: Sequence[int]) -> Network:

@@ -65,9 +65,7 @@ class Loop:
                 rate = (self.settings.learning_rate or 0) * schedule.rate_factor(position.step)
                 losses.append(self.trainer.step(batches, rate))
                 position.step += 1
-                # The loss of the step before: waiting for this one's would leave a GPU idle.
-                self._require_finite(losses[-2:-1])
-                durations.append(clock() - started)
+                # Losses are read only now and then: waiting for each would leave a GPU idle.
                 if position.step % _LOG_STEPS == 0 or position.step == schedule.total_steps:
                     loss = self._log(losses, rate, waited, clock() - logged_at)
                     losses, waited, logged_at = [], 0.0, clock()
@@ -77,6 +75,7 @@ class Loop:
                     bar.set_postfix_str(
                         f"step {position.step}, loss {loss:.3f}{dice}", refresh=False
                     )
+                durations.append(clock() - started)
                 progress = schedule.progress(position.step)
                 bar.update(progress - bar.n)
                 if (

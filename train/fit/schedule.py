@@ -8,7 +8,8 @@ speed varies, and can still be repeated exactly.
 import math
 from dataclasses import dataclass, field
 
-PARTS = 50
+from train.settings import SCHEDULE_PARTS as PARTS
+
 _WARM_UP = 0.04
 
 

@@ -61,9 +61,12 @@ class Trainer:
         self._broadcast = tf.function(self._copy_to_replicas, autograph=False)
 
     def distribute(self, batches: tf.data.Dataset) -> Any:
-        return (
-            self._strategy.experimental_distribute_dataset(batches) if self._strategy else batches
-        )
+        """Batches that reach their devices while the step before them still runs."""
+        if self._strategy:
+            return self._strategy.experimental_distribute_dataset(batches)
+        if self._device.is_gpu:
+            return batches.apply(tf.data.experimental.prefetch_to_device(self._device.names[0], 1))
+        return batches
 
     def step(self, batches: Sequence[Any], learning_rate: float) -> Any:
         """One update from the mean gradient of the batches.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from prep import memory
+from prep import machine
 from prep.records.manifest import Shard
 from prep.scans.grid import Shape, as_shape
 from train.inputs.data import Data
@@ -19,7 +19,7 @@ _LARGEST_POOL_MB = 16_000
 
 
 def default_pool_mb() -> int:
-    return min(_LARGEST_POOL_MB, memory.available_bytes() // 3_000_000)
+    return min(_LARGEST_POOL_MB, machine.available_bytes() // 3_000_000)
 
 
 def window_shape(augmenter: Augmenter, shards: Sequence[Shard]) -> Shape:

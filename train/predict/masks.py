@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from typing import TYPE_CHECKING
 
+import msgspec
 import nibabel
 import numpy as np
 
@@ -12,13 +13,14 @@ from prep.findings import BadCase, Finding, UsageError, counted, some
 from prep.planning.fit import unlike_plan
 from prep.planning.intensities import intensities_of
 from prep.scans.files import unreadable
-from prep.scans.load import open_case
+from prep.scans.load import faults_as_bad_case, open_case
 from prep.scans.write import mask_file_name, mask_image, save
 from prep.sources.case import Case, ListingOptions, Source
 from prep.sources.listing import list_source
 from prep.storage import Storage
 from prep.voxels.preprocess import check_channels, preprocess
 from train.run_folder import RunConfig, read_config, read_weights
+from train.startup import load_tensorflow
 
 if TYPE_CHECKING:
     from train.predict.predictor import Predictor
@@ -30,14 +32,17 @@ def predict_source(
     """Writes `output/<id>.nii.gz` for each usable scan, and returns the number rejected."""
     storage = Storage()
     config, weights = read_config(storage, run), read_weights(storage, run)
-    listing = ListingOptions(
-        options.layout, options.image_patterns, options.label_pattern, (), len(config.plan.channels)
+    listing = msgspec.structs.replace(
+        options, output=os.path.abspath(output), predict_channels=len(config.plan.channels)
     )
-    cases = _in_model_order(list_source(storage, source, listing), config)
+    listed = list_source(storage, source, listing)
+    print_findings([one for one in listed.description.warnings if one.code == "not-listed"])
+    cases = _in_model_order(listed, config)
     _check_outputs(cases, output)
     os.makedirs(output, exist_ok=True)
 
     # Only now, so that a mistake above is told without waiting for TensorFlow.
+    load_tensorflow()
     from train.device import find_device
     from train.predict.predictor import Predictor
 
@@ -72,9 +77,10 @@ def _predict(
 ) -> nibabel.Nifti1Image:
     plan, values = predictor.config.plan, predictor.config.targets.values
     try:
-        opened = open_case(case.images, align=align)
-        check_channels(opened.channels, plan)
-        loaded = opened.load()
+        with faults_as_bad_case(case.images[0]):
+            opened = open_case(case.images, align=align)
+            check_channels(opened.channels, plan)
+            loaded = opened.load()
     except PermissionError as error:
         raise unreadable(error) from None
     intensities = [intensities_of(channel) for channel in loaded.channels]

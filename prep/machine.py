@@ -1,9 +1,11 @@
-"""Keeps the threads of one process from loading more scans than its memory holds."""
+"""The cores and memory at hand, and how the threads of one process share them."""
 
+import ctypes
 import os
+import platform
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -27,7 +29,27 @@ def available_bytes() -> int:
     return available
 
 
+def reuse_freed_memory() -> None:
+    """glibc returns each large array to the system, and faulting in the next one's pages can take
+    as long as converting it. This is for commands only, as it holds for the whole process.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+_small_work = threading.Lock()
+
+
+def taking_turns(case_bytes: int) -> AbstractContextManager[object]:
+    """Tiny scans are mostly Python's own work, and threads that fight for the GIL only slow it."""
+    return _small_work if case_bytes < 1 << 19 else nullcontext()
+
+
 class MemoryGate:
+    """Keeps threads from loading more scans than the memory holds."""
+
     def __init__(self, budget_bytes: int) -> None:
         self._budget = self._free = budget_bytes
         self._changed = threading.Condition()
