@@ -70,9 +70,11 @@ def _list_folder(storage: Storage, root: str, options: ListingOptions) -> Source
         return list_paired(storage, root, options)
     loose = scans_in(storage, root)
     folders = list(case_folders(storage, root, options.output))
-    # A folder of DICOM slices is a case's folder if a mask is needed, and otherwise a plain scan.
+    # A folder of DICOM slices is a plain scan, unless masks are needed and lie in such folders.
     both = set(loose).intersection(folder.path for folder in folders)
-    if options.needs_labels:
+    if options.needs_labels and any(
+        len(folder.scans) > (folder.path in both) for folder in folders
+    ):
         loose = [path for path in loose if path not in both]
     else:
         folders = [folder for folder in folders if folder.path not in both]

@@ -146,7 +146,7 @@ def test_a_timed_bfloat16_run_is_repeated_by_its_config(data, tmp_path, capsys, 
 
 def test_float16_fine_tuning_keeps_its_loss_scale_and_stops_early(data, finished, tmp_path, capsys):
     (tmp_path / "checks.json").write_text(
-        '{"steps": 400, "monitor_checks": 200, "learning_rate": 1e-6}'
+        '{"steps": 400, "monitor_checks": 40, "learning_rate": 1e-6}'
     )
     flags = (
         "--patch",
