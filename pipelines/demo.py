@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     length = ("--steps", options.steps) if options.steps else ("--minutes", options.minutes)
     for command in (
         ("prep", "--input", scans, "--output", data, "--labels", labels),
-        ("train", "--data", data, "--output", run, "--filters", 8, "--patch", "32,32,24", *length),
+        ("train", "--data", data, "--output", run, *length),
         ("train", "predict", "--model", run, "--input", unseen, "--output", masks),
     ):
         words = ["-m", *map(str, command)]

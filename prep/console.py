@@ -1,6 +1,7 @@
 """What the commands of `prep` and `train` share: progress bars, and errors without tracebacks."""
 
 import argparse
+import io
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,6 +15,9 @@ def run_command(command: Callable[[], int]) -> int:
 
     Bugs keep their traceback.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As on stderr: a name that the terminal cannot show must not end the job.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return command()
     except (UsageError, BadCase) as error:

@@ -13,14 +13,14 @@ from prep.findings import UsageError
 from prep.scans.grid import as_shape
 from prep.storage import Storage
 from train.device import find_device
-from train.fit.choices import network_for
+from train.fit.sizes import network_for
 from train.inputs.batches import plain_patches
 from train.inputs.data import open_data
 from train.model.shapes import ShapeError, check_model
 from train.model.unet import unet
 from train.model.weights import model_of, set_weights
 from train.run_folder import read_config, read_weights
-from train.settings import Settings
+from train.settings import USUAL_FOREGROUND_SHARE
 from train.targets import targets_of
 
 Path = str | os.PathLike[str]
@@ -49,7 +49,7 @@ def load_dataset(
         raise UsageError(f"fold {fold} of {data} holds out no case, so it has no validation split.")
     targets, share = (
         targets_of(opened.plan, None, {}),
-        Settings().foreground_share if training else 1.0,
+        USUAL_FOREGROUND_SHARE if training else 1.0,
     )
     patches = plain_patches(
         opened,

@@ -62,7 +62,12 @@ def _add_train_arguments(parser: argparse.ArgumentParser, *, preview: bool) -> N
         "--patch",
         type=_patch,
         metavar="X,Y,Z",
-        help="any size; default: the plan's, fitted to the device",
+        help="any size; default: the plan's, fitted to the device and the budget",
+    )
+    add(
+        "--augmentation",
+        choices=("none", "light", "full"),
+        help="default: full" if preview else "default: to suit the budget",
     )
     if preview:
         return
@@ -72,7 +77,7 @@ def _add_train_arguments(parser: argparse.ArgumentParser, *, preview: bool) -> N
         "--minutes",
         type=float,
         metavar="M",
-        help="for the whole command, validation included; default: 30",
+        help="for the whole command, validation included; default: to suit the device and data",
     )
     add(
         "--precision",
@@ -87,7 +92,8 @@ def _add_train_arguments(parser: argparse.ArgumentParser, *, preview: bool) -> N
         help="batches whose gradients make one step; default: 1",
     )
     add("--filters", type=at_least(1), metavar="N", help="in the first stage")
-    add("--learning-rate", type=float, metavar="RATE", help="AdamW's peak rate")
+    add("--architecture", choices=("light", "full"), help="full is nnU-Net's network")
+    add("--learning-rate", type=float, metavar="RATE", help="the peak rate")
     add("--init", metavar="RUN", help="fine-tune from this run; its labels and channels may differ")
     add(
         "--ignore-label",

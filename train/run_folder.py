@@ -11,7 +11,7 @@ from prep.findings import UsageError
 from prep.planning.plan import Checked, Network, Plan
 from prep.scans.grid import Shape
 from prep.storage import Storage, check_version, read_json, write_json
-from train.settings import Settings
+from train.settings import Augmentation, Settings
 from train.targets import Targets, targets_of
 
 FORMAT_VERSION = 1
@@ -43,6 +43,11 @@ class RunConfig(Checked, frozen=True):
     def network(self) -> Network:
         assert self.settings.network is not None
         return self.settings.network
+
+    @property
+    def augmentation(self) -> Augmentation:
+        assert isinstance(self.settings.augmentation, Augmentation)
+        return self.settings.augmentation
 
     @property
     def mirror_axes(self) -> tuple[int, ...]:

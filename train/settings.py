@@ -14,6 +14,7 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Range = tuple[Positive, Positive]
 Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
 SCHEDULE_PARTS = 50
+USUAL_FOREGROUND_SHARE = 1 / 3
 
 
 class Augmentation(Checked, frozen=True):
@@ -39,8 +40,24 @@ class Augmentation(Checked, frozen=True):
     gamma_range: Range = (0.7, 1.5)
 
 
+Strength = Literal["none", "light", "full"]
+_NO_INTENSITY = dict.fromkeys(
+    ("noise", "blur", "low_resolution", "brightness", "contrast", "gamma", "inverted_gamma"), 0.0
+)
+# Shifts and mirroring are part of every strength.
+AUGMENTATIONS: dict[Strength, Augmentation] = {
+    "none": msgspec.convert(_NO_INTENSITY | {"rotate": 0, "scale": 0}, Augmentation),
+    "light": msgspec.convert(
+        _NO_INTENSITY
+        | {"rotate": 0.5, "rotate_degrees": 12, "scale": 0.5, "scale_range": (0.88, 1.14)},
+        Augmentation,
+    ),
+    "full": Augmentation(),
+}
+
+
 class Settings(Checked, frozen=True):
-    """What the user asks for. None leaves the choice to the plan and the device."""
+    """What the user asks for. None leaves the choice to the plan, the device and the budget."""
 
     fold: Natural | Literal["all"] = 0
     steps: Count | None = None
@@ -54,13 +71,15 @@ class Settings(Checked, frozen=True):
     batch_size: Count | None = None
     accumulate: Count = 1
     filters: Count | None = None
+    architecture: Literal["light", "full"] | None = None
     network: Network | None = None
-    deep_supervision: bool = True
+    deep_supervision: bool | None = None
+    optimiser: Literal["muon", "adamw"] = "muon"
     learning_rate: Positive | None = None
     weight_decay: Annotated[float, msgspec.Meta(ge=0)] = 0.05
     clip_norm: Positive = 12.0
-    foreground_share: Share = 1 / 3
-    augmentation: Augmentation = Augmentation()
+    foreground_share: Share | None = None
+    augmentation: Augmentation | Strength | None = None
     mirror_axes: tuple[Literal[0, 1, 2], ...] | None = None
     ignore_label: Count | None = None
     regions: dict[str, tuple[Count, ...]] | None = None
@@ -91,7 +110,7 @@ def read_settings(config_file: str | None, flags: Mapping[str, Any]) -> Settings
     if "steps" in flags or "minutes" in flags:
         given |= dict.fromkeys(("steps", "minutes", "pace", "monitor_checks", "monitor_patches"))
     try:
-        return msgspec.convert(given | dict(flags), Settings)
+        return msgspec.convert(given | dict(flags), Settings, strict=False)
     except msgspec.ValidationError as error:
         where = f" in {config_file}" if config_file else ""
         raise UsageError(

@@ -114,7 +114,7 @@ def _choose_channel(
             f"{why}: clipped to {window.low:g}..{window.high:g}, the foreground's 0.5 and 99.5 "
             "percentiles, and standardised over the data set."
         )
-    if modality and modality.lower() in ("nonorm", "none"):
+    if modality and modality.strip().lower() in ("nonorm", "none"):
         return Channel(name, "none", modality=modality), f"{why}: left as it is."
     kept = np.median([math.prod(s.cropped_shape) / math.prod(s.shape) for s in summaries])
     if kept < 0.75:

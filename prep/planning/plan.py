@@ -51,18 +51,28 @@ class Label(Checked, frozen=True):
 
 
 class Network(Checked, frozen=True):
-    """One stride and one kernel for each stage, from full resolution down."""
+    """One stride and one kernel for each stage, from full resolution down.
+
+    A `light` network does almost nothing at full resolution; train/model/unet.py has both kinds.
+    """
 
     strides: tuple[Sizes, ...]
     kernels: tuple[Sizes, ...]
     filters: Count = 32
     max_filters: Count = 320
+    light: bool = False
 
     def __post_init__(self) -> None:
         if len(self.strides) != len(self.kernels) or self.strides[:1] != ((1, 1, 1),):
             raise ValueError(
                 "strides and kernels need an entry for each stage, and a first stride of 1, 1, 1"
             )
+        if self.light and len(self.strides) < 2:
+            raise ValueError("a light network needs two stages or more")
+
+    @property
+    def widths(self) -> list[int]:
+        return [min(self.filters << stage, self.max_filters) for stage in range(len(self.strides))]
 
 
 class Suggested(Checked, frozen=True):

@@ -4,8 +4,9 @@
     KERAS_BACKEND=jax python -m tests.benchmarks.step        on a GPU host without TensorFlow
     python -m tests.benchmarks.step --size hippocampus --rounds 3 --peer OTHER_VENV/bin/python
 
-Each variant runs in a process of its own. Both sides take Dice plus cross-entropy, clip, and
-apply AdamW, without deep supervision, on a batch that is already on the device.
+Each variant runs in a process of its own. Both sides take Dice plus cross-entropy and clip,
+without deep supervision, on a batch that is already on the device. PyTorch applies AdamW, and
+voxshard its default, Muon, which costs more.
 """
 
 import argparse

@@ -14,7 +14,7 @@ from train.model.loss import sample_losses
 from train.model.optimiser import optimiser_of
 from train.model.weights import model_of
 from train.run_folder import RunConfig
-from train.settings import Settings
+from train.settings import Augmentation, Settings
 
 
 def config_of(task, on_gpu):
@@ -39,6 +39,7 @@ def config_of(task, on_gpu):
         batch_size=BATCH,
         network=network,
         deep_supervision=False,
+        augmentation=Augmentation(),
         learning_rate=1e-3,
         mirror_axes=(0, 1, 2),
     )
@@ -91,7 +92,7 @@ def on_jax(task):
     config = config_of(task, device.platform == "gpu")
     (window, random), augment = batch_and_augmentation(task, config)
     model = model_of(config, config.settings.precision)
-    optimiser = optimiser_of(config.settings, model.trainable_variables)
+    optimiser = optimiser_of(config.settings, model)
 
     def scaled_loss(weights, slots, image, label, weight):
         loss = sample_losses(label, model.stateless_call(weights, [], image)[0], weight).mean()

@@ -13,10 +13,12 @@ from train.model.unet import unet, with_deep_supervision
 
 RANDOM = np.random.default_rng(0)
 NETWORK = msgspec.structs.replace(design_network((32, 32, 8), (1, 1, 3)), filters=2)
+LIGHT = msgspec.structs.replace(NETWORK, light=True)
 
 
-def test_the_output_has_the_inputs_size_whatever_that_is():
-    model = unet(NETWORK, 2, 3)
+@pytest.mark.parametrize("network", [NETWORK, LIGHT], ids=["full", "light"])
+def test_the_output_has_the_inputs_size_whatever_that_is(network):
+    model = unet(network, 2, 3)
     assert NETWORK.strides == ((1, 1, 1), (2, 2, 1), (2, 2, 2), (2, 2, 1))
     dynamic = tf.function(model, input_signature=[tf.TensorSpec([None] * 4 + [2])], autograph=False)
     for shape in [(1, 1, 1, 1), (3, 7, 9, 5), (1, 16, 8, 4), (2, 17, 15, 3)]:
@@ -25,10 +27,11 @@ def test_the_output_has_the_inputs_size_whatever_that_is():
         np.testing.assert_allclose(dynamic(image), model(image), atol=1e-3)
 
 
+@pytest.mark.parametrize("network", [NETWORK, LIGHT], ids=["full", "light"])
 @pytest.mark.parametrize("precision", ["float32", "mixed_bfloat16"])
-def test_graph_optimisation_keeps_the_padding_of_a_static_odd_size(precision):
+def test_graph_optimisation_keeps_the_padding_of_a_static_odd_size(precision, network):
     model, image = (
-        unet(NETWORK, 1, 2, precision),
+        unet(network, 1, 2, precision),
         RANDOM.normal(size=(1, 15, 15, 5, 1)).astype(np.float32),
     )
     np.testing.assert_allclose(tf.function(model, autograph=False)(image), model(image), atol=0.1)

@@ -134,7 +134,8 @@ def test_a_timed_bfloat16_run_is_repeated_by_its_config(data, tmp_path, capsys, 
         for text in (
             "Device: ",
             "mixed_bfloat16",
-            "14 × 12 × 10; batch: 2",
+            "Patch: 14 × 12 × 10 (as given)",
+            "Batch: ",
             "Parameters: ",
             "Nothing was scored",
         )

@@ -1,4 +1,4 @@
-"""The optimiser step, the schedule, and the choices made before the first step."""
+"""The optimiser, its step and its schedule."""
 
 import dataclasses
 import os
@@ -6,22 +6,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import msgspec
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from prep import UsageError
-from prep.planning.network import design_network
-from prep.planning.plan import Channel, Label, Suggested
+from prep.planning.plan import Channel, Label
 from tests.benchmarks import step as step_benchmark
 from tests.train.runs import assert_same_weights, configured
 from train.device import find_device, unusable_card_warning
-from train.fit.choices import settle
 from train.fit.run import batches_of
 from train.fit.schedule import Schedule
 from train.fit.step import Trainer
 from train.fit.timing import fit_validation, size_monitor
+from train.model.optimiser import Muon, orthogonalised
 from train.model.weights import get_weights, model_of, transferred
 from train.settings import Settings, read_settings
 
@@ -39,7 +39,8 @@ def trained(data, device, steps=3, **settings):
 
 def test_accumulating_two_batches_equals_one_of_twice_the_size(data):
     (losses, whole), (accumulated, halves) = (
-        trained(data, find_device(), batch_size=4 // n, accumulate=n) for n in (1, 2)
+        trained(data, find_device(), batch_size=4 // n, accumulate=n, augmentation="full")
+        for n in (1, 2)
     )
     np.testing.assert_allclose(accumulated, losses, rtol=1e-4)
     assert_same_weights(get_weights(halves.model), get_weights(whole.model), 2e-4)
@@ -54,7 +55,8 @@ def compare_devices(data):
     one = dataclasses.replace(find_device(), is_gpu=True)
     two = dataclasses.replace(one, names=("/device:CPU:0", "/device:CPU:1"))
     (expected, _), (losses, trainer) = (
-        trained(data, device, batch_size=4, precision="mixed_float16") for device in (one, two)
+        trained(data, device, batch_size=4, precision="mixed_float16", augmentation="full")
+        for device in (one, two)
     )
     np.testing.assert_allclose(losses, expected, rtol=2e-3)
     assert losses[0] != losses[2] and float(trainer.loss_scale) > 1
@@ -87,7 +89,7 @@ def test_a_timed_schedule_ends_on_time_when_the_machine_slows_and_can_be_replaye
         factors.append(schedule.rate_factor(len(factors)))
         now += step_seconds
     assert now == pytest.approx(100, abs=0.25)
-    assert factors[0] < 0.05 and max(factors) > 0.99 and factors[-1] < 1e-4
+    assert factors[0] < 0.05 and max(factors) > 0.99 and factors[-1] < 2e-3
     replay = Schedule(pace=list(schedule.final_pace()))
     assert [replay.rate_factor(step) for step in range(replay.total_steps)] == factors
 
@@ -110,27 +112,25 @@ def test_validation_is_bounded_by_the_budget():
         assert monitored.monitor_checks * monitored.monitor_patches <= 0.1 * 2 * steps
 
 
-def test_patch_and_batch_shrink_to_the_devices_memory(data):
-    patch = (128, 128, 128)
-    suggested = Suggested(patch, 4, design_network(patch, (1, 1, 1)), ())
-    plan = msgspec.structs.replace(
-        configured(data)[1].plan, spacing_mm=(1, 1, 1), suggested=suggested
-    )
+@pytest.mark.parametrize("shape", [(216, 16), (20, 20)])
+def test_muon_keeps_a_matrixs_directions_and_evens_out_their_sizes(shape):
+    random = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(random.normal(size=shape), full_matrices=False)
+    matrix = (left * np.geomspace(1e-4, 5e-3, shape[1])) @ right
+    sizes = left.T @ orthogonalised(tf.constant(matrix, tf.float32)).numpy() @ right.T
+    np.testing.assert_allclose(sizes, np.diag(np.diag(sizes)), atol=0.01)
+    assert np.diag(sizes).min() > 0.65 and np.diag(sizes).max() < 1.25
+    assert not orthogonalised(tf.zeros(shape)).numpy().any()
 
-    def chosen(gigabytes, is_gpu=True, **settings):
-        device = dataclasses.replace(
-            find_device(),
-            is_gpu=is_gpu,
-            memory_bytes=gigabytes * 10**9,
-            auto_precision="mixed_float16",
-        )
-        settled = settle(Settings(**settings), plan, device, None)[0]
-        return settled.patch, settled.batch_size
 
-    assert chosen(80) == (patch, 4) and chosen(10) == (patch, 2)
-    assert np.prod(chosen(4)[0]) < np.prod(patch) / 2
-    with pytest.raises(UsageError, match=r"needs about .* GB.*Lower --batch-size"):
-        chosen(4, is_gpu=False, patch=(256, 256, 256))
+def test_without_kernels_the_optimiser_is_keras_adamw():
+    options, ends = {"learning_rate": 0.01, "weight_decay": 0.1}, []
+    for optimiser in (Muon([], **options), keras.optimizers.AdamW(beta_2=0.99, **options)):
+        variable = keras.Variable(np.linspace(-1, 1, 6, dtype=np.float32))
+        for _ in range(5):
+            optimiser.apply([tf.sin(3 * variable.value)], [variable])
+        ends.append(variable.numpy())
+    np.testing.assert_allclose(*ends, atol=1e-6)
 
 
 def test_an_unusable_card_is_named(tmp_path, monkeypatch):

@@ -1,99 +1,101 @@
-"""Settles what the user left open, from the plan and the device, with a reason for each choice."""
+"""Settles what the user left open, from the plan, the device and the budget, with the reasons."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import msgspec
-import numpy as np
 
-from prep.findings import UsageError, times
-from prep.planning.network import design_network, fit_patch
-from prep.planning.plan import Network, Plan
-from prep.scans.grid import Shape
+from prep.findings import times
+from prep.planning.plan import Plan
 from train.device import Device
+from train.fit.budget import Fit, fit_budget
+from train.fit.cost import work_per_second
+from train.fit.sizes import Size, Sizer
 from train.inputs.batches import default_pool_mb
 from train.run_folder import RunConfig
-from train.settings import Settings
+from train.settings import AUGMENTATIONS, USUAL_FOREGROUND_SHARE, Settings, Strength
 from train.targets import targets_of
 
-# On a processor, many small steps learn more than a few large ones.
-_CPU_FILTERS, _CPU_BATCH, _CPU_PATCH_VOXELS = 16, 2, 64**3
-_DEFAULT_MINUTES = 30.0
-_LEARNING_RATE, _FINE_TUNING_RATE = 3e-3, 1e-3
-# Activations kept for the gradient, and the gradients themselves, for each filter of each stage.
-_TENSORS_PER_STAGE = 16
-_USABLE_MEMORY = 0.8
-LOWER_MEMORY = "Lower --batch-size (--accumulate makes up for it), --patch or --filters."
+_RATES = {"muon": 7e-3, "adamw": 3e-3}
+_FINE_TUNING_SHARE = 1 / 3
+# From here on, a run has steps to spare for whatever makes a model robust.
+_LONG_RUN_STEPS = 25_000
+# The patches drawn from each case before a network starts to learn the cases by heart.
+_PATCHES_FOR_LIGHT, _PATCHES_FOR_FULL = 15, 150
+_SHORT_RUN_FOREGROUND_SHARE = 2 / 3
+_GIVEN = "as given"
 
 
 def settle(
-    requested: Settings, plan: Plan, device: Device, init: RunConfig | None
+    requested: Settings,
+    plan: Plan,
+    device: Device,
+    init: RunConfig | None = None,
+    *,
+    cases: int | None = None,
+    spent: float = 0.0,
+    speed: Callable[[Device, str], float] = work_per_second,
 ) -> tuple[Settings, list[str]]:
-    notes = []
-    suggested, replicas = plan.suggested, len(device.names)
+    """Returns the settings, and a line for each choice with its reason.
+
+    `cases` is the number to train on, and `spent` the seconds of the budget that are gone.
+    """
+    cases = cases or plan.cohort.cases
     targets = targets_of(plan, requested.ignore_label, requested.regions)
     precision = device.precision(requested.precision)
-    patch = requested.patch or suggested.patch
-    batch_size = requested.batch_size or math.ceil(suggested.batch_size / replicas) * replicas
-    if not device.is_gpu:
-        batch_size = requested.batch_size or min(batch_size, _CPU_BATCH * replicas)
-        if not requested.patch and math.prod(patch) > _CPU_PATCH_VOXELS:
-            patch = fit_patch(patch, plan.spacing_mm, _CPU_PATCH_VOXELS)
-    if batch_size % replicas:
-        raise UsageError(
-            f"a batch of {batch_size} does not divide among {replicas} devices. Use a multiple of "
-            f"{replicas}."
-        )
+    sizer = Sizer(requested, plan, device, len(targets.output_names), init and init.network)
+    fit = fit_budget(sizer, cases, spent, lambda: speed(device, precision))
+    patch, batch_size, network, _ = fit.size
+    sizer.require_room(fit.size)
+    notes = _size_notes(fit, sizer)
 
-    def needed(patch: Shape, batch_size: int) -> int:
-        network = _network(requested, plan, patch, device, init)
-        return step_bytes(
-            network,
-            patch,
-            batch_size // replicas,
-            len(plan.channels),
-            len(targets.output_names),
-            precision,
-        )
+    def choose(name: str, value: Any, reason: str, show: Callable[[Any], str] = str) -> Any:
+        if (given := getattr(requested, name)) is not None:
+            value, reason = given, _GIVEN
+        notes.append(f"{name.replace('_', ' ').capitalize()}: {show(value)} ({reason})")
+        return value
 
-    roomy = patch, batch_size
-    while needed(patch, batch_size) > _USABLE_MEMORY * device.memory_bytes:
-        if not requested.batch_size and batch_size > max(2, replicas):
-            batch_size -= replicas
-        elif not requested.patch and math.prod(patch) > 16**3:
-            patch = fit_patch(patch, plan.spacing_mm, int(0.8 * math.prod(patch)))
-        else:
-            break
-    # A GPU that runs out raises an error. On a CPU the system would kill the run without a word.
-    if not device.is_gpu and needed(patch, batch_size) > device.memory_bytes:
-        raise UsageError(
-            f"a batch of {batch_size} × {times(patch)} needs about "
-            f"{needed(patch, batch_size) / 1e9:.1f} GB, and {device.memory_bytes / 1e9:.1f} GB "
-            f"are free. {LOWER_MEMORY}"
-        )
-    network = _network(requested, plan, patch, device, init)
-    if (patch, batch_size) != roomy:
-        notes.append(f"The patch and batch are cut to fit {device.memory_bytes / 1e9:.1f} GB.")
-    elif not device.is_gpu and not (requested.patch and requested.batch_size and requested.filters):
-        notes.append(
-            f"On a CPU the defaults are at most {_CPU_FILTERS} filters, a batch of {_CPU_BATCH} "
-            "and 64³ voxels; --filters, --batch-size and --patch override them."
-        )
-    minutes = requested.minutes
-    if not (requested.steps or minutes or requested.pace):
-        minutes = _DEFAULT_MINUTES
-        notes.append(f"No --minutes or --steps was given, so the run takes {minutes:g} minutes.")
+    rate = _RATES[requested.optimiser] * (_FINE_TUNING_SHARE if init else 1)
+    learning_rate = choose(
+        "learning_rate",
+        rate,
+        "a third of the usual rate, to fine-tune" if init else f"usual for {requested.optimiser}",
+        lambda rate: f"{rate:.2g}, falling to zero at the end",
+    )
+    augmentation = choose(
+        "augmentation",
+        *_strength(fit.steps, fit.steps * batch_size * requested.accumulate / cases),
+        lambda strength: strength if isinstance(strength, str) else "as in the config",
+    )
+    foreground_share = choose(
+        "foreground_share", *_foreground_share(plan, fit), lambda share: f"{share:.0%} of patches"
+    )
+    deep_supervision = choose(
+        "deep_supervision",
+        not network.light,
+        "a light network gains nothing from it" if network.light else "as in nnU-Net",
+        lambda on: "on" if on else "off",
+    )
+    mirror_axes = choose(
+        "mirror_axes",
+        *_mirror_axes(plan, fit),
+        lambda axes: ", ".join("xyz"[axis] for axis in sorted(set(axes))) or "none",
+    )
     settled = msgspec.structs.replace(
         requested,
-        minutes=minutes,
+        minutes=fit.minutes,
         precision=precision,
         patch=patch,
         batch_size=batch_size,
         filters=network.filters,
+        architecture="light" if network.light else "full",
         network=network,
-        learning_rate=requested.learning_rate or (_FINE_TUNING_RATE if init else _LEARNING_RATE),
-        mirror_axes=_mirror_axes(requested, plan, device),
+        deep_supervision=deep_supervision,
+        learning_rate=learning_rate,
+        foreground_share=foreground_share,
+        augmentation=AUGMENTATIONS.get(augmentation, augmentation),
+        mirror_axes=tuple(sorted(set(mirror_axes))),
         ignore_label=targets.ignore_label,
         regions=dict(targets.regions),
         pool_mb=requested.pool_mb or default_pool_mb(),
@@ -101,52 +103,82 @@ def settle(
     return settled, notes
 
 
-def _mirror_axes(requested: Settings, plan: Plan, device: Device) -> tuple[Literal[0, 1, 2], ...]:
-    if requested.mirror_axes is not None:
-        return tuple(sorted(set(requested.mirror_axes)))
-    # Bodies are nearly symmetric from left to right, so that mirror image costs nothing to learn.
-    # The others pay only in long runs, and each doubles the time of a prediction.
-    return tuple(axis for axis in plan.suggested.mirror_axes if device.is_gpu or axis == 0)
+def _size_notes(fit: Fit, sizer: Sizer) -> list[str]:
+    requested, suggested, device = sizer.requested, sizer.plan.suggested, sizer.device
+    size, timed = fit.size, not (requested.steps or requested.pace)
+    if not timed:
+        budget = f"Budget: {fit.steps:,} steps ({_GIVEN})"
+    else:
+        why = _GIVEN if requested.minutes else "to suit this device and data; --minutes sets it"
+        budget = f"Budget: {fit.minutes:g} minutes ({why}), for roughly {fit.steps:,} steps"
+        if fit.passed_over:
+            larger, steps = fit.passed_over
+            budget += f"; {_difference(size, larger)} would get only {steps:,}"
 
+    def reason(given: object, planned: bool, smaller: str) -> str:
+        if given:
+            return _GIVEN
+        if planned:
+            return "the plan's"
+        if size.cut_for_memory:
+            return f"cut to fit {device.memory_bytes / 1e9:.1f} GB"
+        return smaller if timed else "the usual bound on a CPU"
 
-def network_for(plan: Plan, patch: Sequence[int]) -> Network:
-    """The plan's network, with its stages laid out anew if the patch is another."""
-    network = plan.suggested.network
-    if tuple(patch) == plan.suggested.patch:
-        return network
-    stages = design_network(patch, plan.spacing_mm)
-    return msgspec.structs.replace(network, strides=stages.strides, kernels=stages.kernels)
-
-
-def step_bytes(
-    network: Network, patch: Shape, batch_size: int, channels: int, outputs: int, precision: str
-) -> int:
-    """An estimate of one step's memory on one device."""
-    voxels = math.prod(patch) / np.cumprod(np.prod(network.strides, axis=1))
-    widths = np.minimum(network.filters << np.arange(len(voxels)), network.max_filters)
-    activations = _TENSORS_PER_STAGE * (4 if precision == "float32" else 2) * voxels @ widths
-    loss_and_augmentation = 4 * voxels[0] * (8 * outputs + 12 * channels)
-    parameters = 16 * 27 * 4.5 * widths @ widths
-    return int(batch_size * (activations + loss_and_augmentation) + parameters)
-
-
-def _network(
-    requested: Settings, plan: Plan, patch: Shape, device: Device, init: RunConfig | None
-) -> Network:
-    if init is not None:
-        if requested.filters not in (None, init.network.filters) or requested.network not in (
-            None,
-            init.network,
-        ):
-            raise UsageError(
-                f"--init fixes the network, with {init.network.filters} filters. Leave out "
-                "--filters and network."
-            )
-        return init.network
-    network = requested.network or network_for(plan, patch)
-    usual = (
-        network.filters
-        if device.is_gpu or requested.network
-        else min(network.filters, _CPU_FILTERS)
+    patch = reason(requested.patch, size.patch == suggested.patch, "cut to get more steps")
+    batch = reason(
+        requested.batch_size,
+        size.batch_size >= suggested.batch_size,
+        "many small steps learn more than a few large ones",
     )
-    return msgspec.structs.replace(network, filters=requested.filters or usual)
+    network = reason(
+        requested.network or requested.init or requested.architecture or requested.filters,
+        not size.network.light,
+        "a larger one pays only with far more time",
+    )
+    accumulated = f" × {requested.accumulate} accumulated" if requested.accumulate > 1 else ""
+    return [
+        budget,
+        f"Patch: {times(size.patch)} ({patch})",
+        f"Batch: {size.batch_size}{accumulated} ({batch})",
+        f"Network: {'light' if size.network.light else 'full'}, {len(size.network.strides)} "
+        f"stages from {size.network.filters} filters ({network})",
+    ]
+
+
+def _difference(size: Size, larger: Size) -> str:
+    if size.network.light != larger.network.light:
+        return "the full network"
+    if size.patch != larger.patch:
+        return f"a patch of {times(larger.patch)}"
+    if size.batch_size != larger.batch_size:
+        return f"a batch of {larger.batch_size}"
+    return f"{larger.network.filters} filters"
+
+
+def _strength(steps: int, patches_per_case: float) -> tuple[Strength, str]:
+    seen = f"about {patches_per_case:,.0f} patches come from each case"
+    if steps >= _LONG_RUN_STEPS:
+        return "full", "a long run has the steps to learn from it"
+    if patches_per_case >= _PATCHES_FOR_FULL:
+        return "full", f"{seen}, which would else be learnt by heart"
+    if patches_per_case >= _PATCHES_FOR_LIGHT:
+        return "light", f"{seen}: enough to need turns and zooms, too few for more"
+    return "none", f"{seen}, so shifts and mirroring are enough"
+
+
+def _foreground_share(plan: Plan, fit: Fit) -> tuple[float, str]:
+    if fit.steps < _LONG_RUN_STEPS and math.prod(plan.cohort.median_shape) > 8 * math.prod(
+        fit.size.patch
+    ):
+        return _SHORT_RUN_FOREGROUND_SHARE, "a short run would seldom meet the target by chance"
+    return USUAL_FOREGROUND_SHARE, "as in nnU-Net"
+
+
+def _mirror_axes(plan: Plan, fit: Fit) -> tuple[tuple[Literal[0, 1, 2], ...], str]:
+    allowed = plan.suggested.mirror_axes
+    if fit.steps >= 2 * _LONG_RUN_STEPS or allowed in ((), (0,)):
+        return allowed, "all that the plan allows"
+    # Bodies are nearly symmetric from left to right, so that mirror image costs nothing to learn.
+    if 0 in allowed:
+        return (0,), "the others pay only in long runs, and each doubles the time to predict"
+    return (), "the labels differ by side, and the other axes pay only in long runs"

@@ -2,6 +2,7 @@
 
 import io
 
+import msgspec
 import numpy as np
 from PIL import Image
 
@@ -17,6 +18,8 @@ _COLUMNS, _ROWS, _PIXELS, _GAP = 3, 6, 150, 12
 
 
 def write_preview(data: Data, output: str, requested: Settings) -> None:
+    if requested.augmentation is None:
+        requested = msgspec.structs.replace(requested, augmentation="full")
     config = new_config(data, requested, find_device())
     augment = compiled(augmenter_of(config).__call__)
     patches = (

@@ -12,15 +12,16 @@ from typing import Any
 import msgspec
 import tensorflow as tf
 
-from prep.findings import JobError, counted, times
+from prep.findings import JobError, counted
 from prep.records.dataset import exclusive
 from train.device import Device, find_device, unusable_card_warning
 from train.fit.checkpoints import Checkpoints, Position
-from train.fit.choices import LOWER_MEMORY, settle
+from train.fit.choices import settle
 from train.fit.loop import Budget, Loop
 from train.fit.monitor import Board, Monitor
 from train.fit.resume import earlier_config
 from train.fit.schedule import Schedule
+from train.fit.sizes import LOWER_MEMORY
 from train.fit.step import Trainer, augmenter_of
 from train.fit.timing import fit_validation, seconds_of, size_monitor
 from train.inputs.batches import training_batches, window_shape
@@ -66,7 +67,8 @@ def train(
             print(f"{run} is finished already, and is left as it is.")
             scores = read_scores(storage, run)
         else:
-            config = config or new_config(data, requested, device)
+            print(f"Device: {device.description}", flush=True)
+            config = config or new_config(data, requested, device, time.monotonic() - started)
             predictor = Predictor(config, device)
             if not storage.is_file(os.path.join(run, WEIGHTS_FILE)):
                 config = _fit(data, run, config, device, predictor, started)
@@ -76,11 +78,11 @@ def train(
     return scores
 
 
-def new_config(data: Data, requested: Settings, device: Device) -> RunConfig:
+def new_config(data: Data, requested: Settings, device: Device, spent: float = 0.0) -> RunConfig:
     init = read_config(data.storage, requested.init) if requested.init else None
-    settings, notes = settle(requested, data.plan, device, init)
-    for note in notes:
-        print(note)
+    cases = case_count(data.training(requested.fold))
+    settings, notes = settle(requested, data.plan, device, init, cases=cases, spent=spent)
+    print(*notes, sep="\n", flush=True)
     return RunConfig(FORMAT_VERSION, settings, requested, data.plan, data.digest)
 
 
@@ -99,7 +101,7 @@ def batches_of(data: Data, config: RunConfig, step: int = 0) -> tf.data.Dataset:
     )
     drawn = step * config.batch_size * settings.accumulate
     return training_batches(
-        pool, augmenter, config.batch_size, settings.foreground_share, settings.seed, drawn
+        pool, augmenter, config.batch_size, settings.foreground_share or 0, settings.seed, drawn
     )
 
 
@@ -108,7 +110,7 @@ def _fit(
 ) -> RunConfig:
     storage, settings = data.storage, config.settings
     trainer, checkpoints = Trainer(config, device), Checkpoints(storage, run)
-    _describe(data, config, device, trainer)
+    _describe(data, config, trainer)
     position = _restore(trainer, checkpoints, data, config)
     spent_before = position.seconds
 
@@ -158,19 +160,14 @@ def _fit(
     return config
 
 
-def _describe(data: Data, config: RunConfig, device: Device, trainer: Trainer) -> None:
-    settings, network = config.settings, config.network
-    accumulated = f" × {settings.accumulate} accumulated" if settings.accumulate > 1 else ""
-    training, held_out = (
-        case_count(data.training(settings.fold)),
-        case_count(data.held_out(settings.fold)),
-    )
+def _describe(data: Data, config: RunConfig, trainer: Trainer) -> None:
+    fold = config.settings.fold
     print(
-        f"Device: {device.description}\nPrecision: {settings.precision}\nPatch: "
-        f"{times(config.patch)}; batch: {config.batch_size}{accumulated}\nParameters: "
-        f"{trainer.model.count_params():,} ({len(network.strides)} stages from {network.filters} "
-        f"filters)\nFold {settings.fold}: {counted(training, 'case')} to train on, {held_out:,} "
-        "held out",
+        f"Precision: {config.settings.precision}",
+        f"Parameters: {trainer.model.count_params():,}",
+        f"Fold {fold}: {counted(case_count(data.training(fold)), 'case')} to train on, "
+        f"{case_count(data.held_out(fold)):,} held out",
+        sep="\n",
         flush=True,
     )
 

@@ -5,7 +5,6 @@ from the clock as it begins. That list, the pace, is saved: the run ends on time
 speed varies, and can still be repeated exactly.
 """
 
-import math
 from dataclasses import dataclass, field
 
 from train.settings import SCHEDULE_PARTS as PARTS
@@ -43,9 +42,9 @@ class Schedule:
         return min(1.0, len(self.pace) / PARTS)
 
     def rate_factor(self, step: int) -> float:
-        """A linear warm-up, and a cosine decay to zero."""
+        """A linear warm-up, and a linear decay to zero."""
         progress = self.progress(step + 0.5)
-        return min(1.0, progress / _WARM_UP) * (1 + math.cos(math.pi * progress)) / 2
+        return min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
 
     def final_pace(self) -> tuple[int, ...]:
         """With the parts that an early stop never reached left empty."""

@@ -28,7 +28,7 @@ _OPTIMISER = "optimiser/"
 def augmenter_of(config: RunConfig) -> Augmenter:
     plan = config.plan
     return Augmenter(
-        config.settings.augmentation,
+        config.augmentation,
         config.patch,
         plan.spacing_mm,
         len(plan.channels),
@@ -42,7 +42,7 @@ class Trainer:
     ) -> None:
         self._config, self._device = config, device
         self.model, self._master, self._strides = self._build()
-        self._optimiser = optimiser_of(config.settings, self._master.trainable_variables)
+        self._optimiser = optimiser_of(config.settings, self._master)
         self._strategy = (
             tf.distribute.MirroredStrategy(device.names) if len(device.names) > 1 else None
         )

@@ -139,11 +139,17 @@ class Augmenter:
         real = ops.cast(
             labelled[..., None] | ops.any(image != 0, axis=-1, keepdims=True), "float32"
         )
-        image = intensity.add_noise(image, changes.noise, changes.noise_start)
-        image = intensity.soften(image, changes.blur, changes.resolution, self._smooth_axes)
-        image = intensity.change_contrast(
-            image * intensity.per_channel(changes.brightness), changes.contrast, real
-        )
-        image = -intensity.change_gamma(-image, changes.inverted_gamma, real)
-        image = intensity.change_gamma(image, changes.gamma, real)
+        # What never happens is left out of the graph.
+        settings = self.settings
+        if settings.noise:
+            image = intensity.add_noise(image, changes.noise, changes.noise_start)
+        if settings.blur or settings.low_resolution:
+            image = intensity.soften(image, changes.blur, changes.resolution, self._smooth_axes)
+        image = image * intensity.per_channel(changes.brightness)
+        if settings.contrast:
+            image = intensity.change_contrast(image, changes.contrast, real)
+        if settings.inverted_gamma:
+            image = -intensity.change_gamma(-image, changes.inverted_gamma, real)
+        if settings.gamma:
+            image = intensity.change_gamma(image, changes.gamma, real)
         return image * real, ops.where(labelled, label, 0), ops.cast(labelled, "float32")

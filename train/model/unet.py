@@ -1,59 +1,88 @@
-"""The 3D U-Net. It takes any batch size and any spatial size, and gives logits of that size."""
+"""The 3D U-Net. It takes any batch size and any spatial size, and gives logits of that size.
+
+The full network is nnU-Net's. Most of its time goes to the first stage, where there are the most
+voxels and the fewest filters. The light one enters the second stage straight from the image, and
+at full resolution only sharpens the result against one convolution of the image. It also adds its
+skips, where the full one concatenates them, which halves the cost of the next convolution.
+"""
+
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 
 from prep.planning.network import total_stride
 from prep.planning.plan import Network
+from prep.scans.grid import as_shape
 from train.model.layers import CropLike, NormActivation, PadToMultiple, Tensor
+
+_UNIT = (1, 1, 1)
+# Small first logits make the first steps learn shapes, and not undo a confident guess.
+_HEAD_VARIANCE = 0.2
+
+
+def image_layers(network: Network) -> tuple[str, ...]:
+    """The names of the layers that read the image's channels."""
+    return ("down0a_conv", "down1a_conv") if network.light else ("down0a_conv",)
 
 
 def unet(
     network: Network, channels: int, outputs: int, precision: str = "float32", seed: int = 0
 ) -> keras.Model:
     """`precision` is set on each layer, so Keras's global policy is neither read nor changed."""
-    seeds = np.random.default_rng(seed)
+    seeds, widths, kernels = np.random.default_rng(seed), network.widths, network.kernels
 
-    def common(name: str) -> dict[str, object]:
-        initializer = keras.initializers.HeNormal(int(seeds.integers(2**31 - 1)))
+    def common(name: str, variance: float = 2.0) -> dict[str, object]:
+        draw = int(seeds.integers(2**31 - 1))
         return {
             "name": name,
             "dtype": precision,
-            "kernel_initializer": initializer,
+            "kernel_initializer": keras.initializers.VarianceScaling(variance, seed=draw),
             "data_format": "channels_last",
         }
 
-    def blocks(x: Tensor, stage: int, stride: tuple[int, ...], name: str) -> Tensor:
-        for block, strides in (("a", stride), ("b", (1, 1, 1))):
-            # No bias: the normalisation would subtract it again.
-            x = keras.layers.Conv3D(
-                widths[stage],
-                network.kernels[stage],
-                strides,
-                "same",
-                use_bias=False,
-                **common(f"{name}{block}_conv"),
-            )(x)
-            x = NormActivation(name=f"{name}{block}_norm", dtype=precision)(x)
-        return x
+    def convolve(
+        x: Tensor, stage: int, kernel: Sequence[int], stride: Sequence[int], name: str
+    ) -> Tensor:
+        # No bias: the normalisation would subtract it again.
+        options = common(f"{name}_conv")
+        return keras.layers.Conv3D(
+            widths[stage], kernel, stride, "same", use_bias=False, **options
+        )(x)
 
-    widths = [
-        min(network.filters << stage, network.max_filters) for stage in range(len(network.strides))
-    ]
+    def activate(x: Tensor, name: str) -> Tensor:
+        return NormActivation(name=f"{name}_norm", dtype=precision)(x)
+
+    def blocks(
+        x: Tensor, stage: int, kernel: Sequence[int], stride: Sequence[int], name: str
+    ) -> Tensor:
+        x = activate(convolve(x, stage, kernel, stride, f"{name}a"), f"{name}a")
+        return activate(convolve(x, stage, kernels[stage], _UNIT, f"{name}b"), f"{name}b")
+
     image = keras.Input((None, None, None, channels), name="image")
     x = PadToMultiple(total_stride(network), name="pad", dtype=precision)(image)
     skips = []
-    for stage, stride in enumerate(network.strides):
-        x = blocks(x, stage, stride, f"down{stage}")
+    for stage, (kernel, stride) in enumerate(zip(kernels, network.strides, strict=True)):
+        if network.light and stage == 0:
+            skips.append(convolve(x, stage, kernel, stride, "down0a"))
+            continue
+        if network.light and stage == 1:
+            # It sees every voxel of the coarse cells that it spans.
+            kernel = as_shape(np.multiply(kernel, stride))
+        x = blocks(x, stage, kernel, stride, f"down{stage}")
         skips.append(x)
+    join = keras.layers.Add if network.light else keras.layers.Concatenate
     for stage in reversed(range(len(skips) - 1)):
         stride = network.strides[stage + 1]
         x = keras.layers.Conv3DTranspose(
             widths[stage], stride, stride, use_bias=False, **common(f"up{stage}_expand")
         )(x)
-        x = keras.layers.Concatenate(name=f"up{stage}_join", dtype=precision)([x, skips[stage]])
-        x = blocks(x, stage, (1, 1, 1), f"up{stage}")
-    x = keras.layers.Conv3D(outputs, 1, **common("head"))(x)
+        x = join(name=f"up{stage}_join", dtype=precision)([x, skips[stage]])
+        if network.light and stage == 0:
+            x = activate(x, "up0")
+        else:
+            x = blocks(x, stage, kernels[stage], _UNIT, f"up{stage}")
+    x = keras.layers.Conv3D(outputs, 1, **common("head", _HEAD_VARIANCE))(x)
     return keras.Model(image, CropLike(name="logits", dtype="float32")(x, image), name="unet")
 
 
@@ -72,7 +101,9 @@ def with_deep_supervision(
         head = keras.layers.Conv3D(
             model.output.shape[-1],
             1,
-            kernel_initializer=keras.initializers.HeNormal(seed + stage),
+            kernel_initializer=keras.initializers.VarianceScaling(
+                _HEAD_VARIANCE, seed=seed + stage
+            ),
             data_format="channels_last",
             name=f"head{stage}",
             dtype=features.dtype_policy,

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 
 from prep.findings import UsageError, times
-from train.model.unet import unet
+from train.model.unet import image_layers, unet
 from train.run_folder import RunConfig
 
-_FIRST, _HEAD = "down0a_conv/kernel", "head/"
+_HEAD = "head/"
 
 
 def model_of(config: RunConfig, precision: str) -> keras.Model:
@@ -53,9 +53,10 @@ def transferred(
         [channel.name for channel in one.plan.channels] for one in (config, old_config)
     )
     if len(names) != len(old_names) or sorted(names) == sorted(old_names):
-        # An unknown channel starts as the mean of the known ones, so edges are still found in it.
-        start = np.repeat(old[_FIRST].mean(axis=3, keepdims=True), len(names), axis=3)
-        weights[_FIRST] = _matched(start, names, old[_FIRST], old_names, axis=3)
+        for name in (f"{layer}/kernel" for layer in image_layers(config.network)):
+            # An unknown channel starts as the mean of the known ones, so edges are still found.
+            start = np.repeat(old[name].mean(axis=3, keepdims=True), len(names), axis=3)
+            weights[name] = _matched(start, names, old[name], old_names, axis=3)
     for name in (name for name in fresh if name.startswith(_HEAD)):
         weights[name] = _matched(
             fresh[name],

@@ -1,0 +1,137 @@
+"""What a run chooses for its plan, device and budget."""
+
+import dataclasses
+import math
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prep import UsageError
+from prep.planning.network import design_network, fit_patch
+from prep.planning.plan import Channel, Cohort, Label, Plan, Suggested
+from train.device import Device, find_device
+from train.fit.choices import settle
+from train.fit.cost import _weights, work_per_second
+from train.model.unet import unet
+from train.run_folder import RunConfig
+from train.settings import AUGMENTATIONS, Settings
+
+CPU = Device("CPU", ("/device:CPU:0",), False, 20 * 10**9, "mixed_bfloat16")
+GPU = Device("GPU", ("/device:GPU:0",), True, 80 * 10**9, "mixed_float16")
+SPEEDS = {CPU: 6e10, GPU: 2e13}
+
+
+def plan_of(shape, spacing=(1, 1, 1), cases=200, batch_size=2):
+    patch = fit_patch(shape, spacing, 128**3)
+    return Plan(
+        1,
+        spacing,
+        (Channel("image", "zscore"),),
+        (Label(0, "background"), Label(1, "lesion")),
+        Suggested(patch, batch_size, design_network(patch, spacing), (0, 1, 2)),
+        Cohort(cases, shape, spacing, spacing, ()),
+    )
+
+
+SMALL, THICK = plan_of((40, 56, 40), batch_size=9), plan_of((512, 512, 90), (0.8, 0.8, 5))
+
+
+def chosen(plan, device=CPU, speed=None, init=None, **settings):
+    speed = speed or SPEEDS[GPU if device.is_gpu else CPU]
+    return settle(Settings(**settings), plan, device, init, speed=lambda *_: speed)
+
+
+def voxels(settings):
+    return settings.batch_size * math.prod(settings.patch)
+
+
+@given(
+    st.tuples(*[st.integers(1, 400)] * 3),
+    st.sampled_from([(1, 1, 1), (0.7, 0.7, 5), (4, 0.5, 0.5)]),
+    st.floats(0.01, 500),
+)
+def test_more_time_never_gives_a_smaller_step(shape, spacing, minutes):
+    plan = plan_of(shape, spacing)
+    less, more = (chosen(plan, minutes=factor * minutes)[0] for factor in (1, 4))
+    assert voxels(less) <= voxels(more) and less.filters <= more.filters
+    assert math.prod(more.patch) <= math.prod(plan.suggested.patch)
+
+
+def test_a_faster_machine_is_as_good_as_more_time():
+    slow, fast = (chosen(THICK, minutes=10, speed=speed)[0] for speed in (2e10, 1e12))
+    assert voxels(fast) > 8 * voxels(slow)
+
+
+def test_hours_on_a_gpu_give_the_plans_full_network():
+    for plan in (SMALL, THICK):
+        settings = chosen(plan, GPU, minutes=240)[0]
+        suggested = plan.suggested
+        assert (settings.network, settings.patch) == (suggested.network, suggested.patch)
+        assert settings.batch_size == suggested.batch_size and settings.deep_supervision
+        assert settings.augmentation == AUGMENTATIONS["full"] and settings.mirror_axes == (0, 1, 2)
+
+
+def test_minutes_on_large_thick_scans_give_flat_patches_on_the_target():
+    settings = chosen(THICK, minutes=5)[0]
+    assert settings.network.light and settings.network.strides[1] == (2, 2, 1)
+    assert settings.patch[0] > 4 * settings.patch[2] and settings.foreground_share > 0.5
+
+
+def test_augmentation_grows_as_cases_are_seen_more_often():
+    strengths = [
+        chosen(plan_of((40, 56, 40), cases=cases), steps=2000)[0].augmentation
+        for cases in (5000, 100, 5)
+    ]
+    assert strengths == list(AUGMENTATIONS.values())
+
+
+def test_each_choice_has_a_reason_and_flags_come_first():
+    flags = {"patch": (9, 9, 9), "batch_size": 3, "filters": 5, "architecture": "full"}
+    settings, notes = chosen(SMALL, minutes=2, learning_rate=0.5, augmentation="full", **flags)
+    assert {name: getattr(settings, name) for name in flags} == flags
+    assert not settings.network.light and settings.augmentation == AUGMENTATIONS["full"]
+    assert sum("(as given)" in note for note in notes) == 6
+    assert all(": " in note and " (" in note for note in chosen(SMALL, minutes=2)[1])
+
+
+def test_with_no_budget_one_is_chosen_and_stated():
+    (few, notes), (many, _) = (chosen(plan_of((40, 56, 40), cases=n)) for n in (200, 50_000))
+    assert 10 <= few.minutes < many.minutes <= 120
+    assert notes[0].startswith(f"Budget: {few.minutes:g} minutes (to suit this device and data")
+
+
+def test_steps_and_settled_settings_never_ask_the_clock():
+    settled = msgspec.structs.replace(chosen(THICK, minutes=5)[0], pace=(7,) * 50)
+    assert settle(settled, THICK, CPU, speed=None)[0] == settled
+    assert settle(Settings(steps=10), THICK, CPU, speed=None)[0].network.light
+
+
+def test_fine_tuning_keeps_the_network_whatever_the_budget():
+    old = chosen(SMALL, minutes=2)[0]
+    init = RunConfig(1, old, old, SMALL, "")
+    assert chosen(SMALL, GPU, init=init, minutes=600)[0].network == old.network
+    with pytest.raises(UsageError, match="--init fixes the network"):
+        chosen(SMALL, init=init, minutes=2, architecture="full")
+
+
+def test_patch_and_batch_shrink_to_the_devices_memory():
+    plan = plan_of((128, 128, 128), batch_size=4)
+
+    def fitted(gigabytes, device=GPU, **settings):
+        device = dataclasses.replace(device, memory_bytes=gigabytes * 10**9)
+        settled = chosen(plan, device, steps=1, **settings)[0]
+        return settled.patch, settled.batch_size
+
+    assert fitted(80) == ((128,) * 3, 4) and fitted(10) == ((128,) * 3, 2)
+    assert math.prod(fitted(4)[0]) < 128**3 / 2
+    with pytest.raises(UsageError, match=r"needs about .* GB.*Lower --batch-size"):
+        fitted(4, CPU, patch=(256, 256, 256))
+
+
+@pytest.mark.parametrize("light", [False, True])
+def test_the_cost_is_estimated_for_the_real_network(light):
+    network = msgspec.structs.replace(SMALL.suggested.network, filters=8, light=light)
+    assert _weights(network).sum() == pytest.approx(unet(network, 1, 2).count_params(), rel=0.15)
+    assert 0 < work_per_second(find_device(), "float32") < math.inf

@@ -1,0 +1,137 @@
+"""The sizes that a run can have, and each one's patch, batch and network for a given plan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from prep.findings import UsageError, times
+from prep.planning.network import design_network, fit_patch
+from prep.planning.plan import Network, Plan
+from prep.scans.grid import Shape
+from train.device import Device
+from train.fit.cost import step_bytes
+from train.settings import Settings
+
+_USABLE_MEMORY = 0.8
+LOWER_MEMORY = "Lower --batch-size (--accumulate makes up for it), --patch or --filters."
+
+
+class Rung(NamedTuple):
+    """A size that beats the one before it once the budget buys `least_steps` of it.
+
+    Each number is an upper bound on the plan's own.
+    """
+
+    least_steps: int
+    patch_voxels: float
+    batch_size: float
+    filters: float
+    light: bool = True
+
+
+# Many small steps learn more than a few large ones, so a run grows only once it has many steps.
+LADDER = (
+    Rung(0, 32**3, 1, 16),
+    Rung(300, 48**3, 1, 16),
+    Rung(1_000, 48**3, 2, 16),
+    Rung(1_500, 64**3, 2, 16),
+    Rung(3_000, 96**3, 2, 16),
+    Rung(5_000, math.inf, 2, 16),
+    Rung(15_000, math.inf, 2, math.inf),
+    Rung(50_000, math.inf, math.inf, math.inf, light=False),
+)
+
+
+def usual_rung(device: Device) -> Rung:
+    """For a run with no time limit to fit."""
+    return LADDER[-1] if device.is_gpu else LADDER[3]
+
+
+class Size(NamedTuple):
+    patch: Shape
+    batch_size: int
+    network: Network
+    cut_for_memory: bool
+
+
+def network_for(plan: Plan, patch: Sequence[int]) -> Network:
+    """The plan's network, with its stages laid out anew if the patch is another."""
+    network = plan.suggested.network
+    if tuple(patch) == plan.suggested.patch:
+        return network
+    stages = design_network(patch, plan.spacing_mm)
+    return msgspec.structs.replace(network, strides=stages.strides, kernels=stages.kernels)
+
+
+@dataclass(frozen=True)
+class Sizer:
+    """What the user gave stands on every rung. `inherited` is the network of `--init`."""
+
+    requested: Settings
+    plan: Plan
+    device: Device
+    outputs: int
+    inherited: Network | None
+
+    def size(self, rung: Rung) -> Size:
+        requested, plan, replicas = self.requested, self.plan, len(self.device.names)
+        patch = requested.patch or plan.suggested.patch
+        if not requested.patch and math.prod(patch) > rung.patch_voxels:
+            patch = fit_patch(patch, plan.spacing_mm, int(rung.patch_voxels))
+        wanted = min(plan.suggested.batch_size, rung.batch_size)
+        batch_size = requested.batch_size or math.ceil(wanted / replicas) * replicas
+        if batch_size % replicas:
+            raise UsageError(
+                f"a batch of {batch_size} does not divide among {replicas} devices. Use a "
+                f"multiple of {replicas}."
+            )
+        size = Size(patch, batch_size, self._network(rung, patch), False)
+        while self._bytes(size) > _USABLE_MEMORY * self.device.memory_bytes:
+            if not requested.batch_size and batch_size > max(2, replicas):
+                batch_size -= replicas
+            elif not requested.patch and math.prod(patch) > 16**3:
+                patch = fit_patch(patch, plan.spacing_mm, int(0.8 * math.prod(patch)))
+            else:
+                break
+            size = Size(patch, batch_size, self._network(rung, patch), True)
+        return size
+
+    def require_room(self, size: Size) -> None:
+        """A GPU that runs out raises an error. On a CPU the system would kill the run unasked."""
+        needed, free = self._bytes(size), self.device.memory_bytes
+        if not self.device.is_gpu and needed > free:
+            raise UsageError(
+                f"a batch of {size.batch_size} × {times(size.patch)} needs about "
+                f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. {LOWER_MEMORY}"
+            )
+
+    def _bytes(self, size: Size) -> int:
+        return step_bytes(
+            size.network,
+            size.patch,
+            size.batch_size // len(self.device.names),
+            len(self.plan.channels),
+            self.outputs,
+            self.device.precision(self.requested.precision),
+        )
+
+    def _network(self, rung: Rung, patch: Shape) -> Network:
+        requested = self.requested
+        given = self.inherited or requested.network
+        network = given or network_for(self.plan, patch)
+        filters = network.filters if given else int(min(network.filters, rung.filters))
+        light = network.light if given else rung.light
+        if requested.architecture:
+            light = requested.architecture == "light"
+        network = msgspec.structs.replace(
+            network, filters=requested.filters or filters, light=light and len(network.strides) > 1
+        )
+        if self.inherited and not self.inherited == network == (requested.network or network):
+            raise UsageError(
+                f"--init fixes the network, with {self.inherited.filters} filters. Leave out "
+                "--filters, --architecture and network."
+            )
+        return network
