@@ -76,7 +76,7 @@ class Settings(Checked, frozen=True):
     deep_supervision: bool | None = None
     optimiser: Literal["muon", "adamw"] = "muon"
     learning_rate: Positive | None = None
-    weight_decay: Annotated[float, msgspec.Meta(ge=0)] = 0.05
+    weight_decay: Annotated[float, msgspec.Meta(ge=0)] | None = None
     clip_norm: Positive = 12.0
     foreground_share: Share | None = None
     augmentation: Augmentation | Strength | None = None

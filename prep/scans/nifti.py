@@ -47,7 +47,7 @@ def open_with_nibabel(path: str) -> Scan:
             return Scan(path, grid, channels, read, warnings, header)
         _check_pixdim(header, path)
         # Loaded whole for the sake of SPM's .mat file, which overrides the header.
-        grid = checked_grid(shape, nibabel.Spm2AnalyzeImage.load(header_path).affine, path)
+        grid = checked_grid(shape, nibabel.Spm2AnalyzeImage.from_filename(header_path).affine, path)
         return Scan(path, grid, channels, read, (no_orientation(path, "the format is Analyze"),))
     except BadCase:
         raise

@@ -41,6 +41,7 @@ def config_of(task, on_gpu):
         deep_supervision=False,
         augmentation=Augmentation(),
         learning_rate=1e-3,
+        weight_decay=0.05,
         mirror_axes=(0, 1, 2),
     )
     return RunConfig(1, settings, settings, plan, "")
@@ -65,9 +66,8 @@ def batch_and_augmentation(task, config):
             keras.ops.ones_like(label, "float32"),
         )
 
-    return keras.tree.map_structure(keras.ops.convert_to_tensor, batch), augmenter.__call__ if task[
-        "switch"
-    ] else unchanged
+    augment = augmenter.__call__ if task["switch"] else unchanged
+    return keras.tree.map_structure(keras.ops.convert_to_tensor, batch), augment
 
 
 def on_tensorflow(task):

@@ -19,6 +19,8 @@ from train.targets import targets_of
 
 _RATES = {"muon": 7e-3, "adamw": 3e-3}
 _FINE_TUNING_SHARE = 1 / 3
+# Decay acts at every step, so its rate falls with the square root of their number.
+_DECAY_AT_ONE_STEP, _MOST_DECAY = 12, 0.4
 # From here on, a run has steps to spare for whatever makes a model robust.
 _LONG_RUN_STEPS = 25_000
 # The patches drawn from each case before a network starts to learn the cases by heart.
@@ -44,7 +46,8 @@ def settle(
     cases = cases or plan.cohort.cases
     targets = targets_of(plan, requested.ignore_label, requested.regions)
     precision = device.precision(requested.precision)
-    sizer = Sizer(requested, plan, device, len(targets.output_names), init and init.network)
+    inherited = init.network if init else None
+    sizer = Sizer(requested, plan, device, len(targets.output_names), inherited)
     fit = fit_budget(sizer, cases, spent, lambda: speed(device, precision))
     patch, batch_size, network, _ = fit.size
     sizer.require_room(fit.size)
@@ -62,6 +65,11 @@ def settle(
         rate,
         "a third of the usual rate, to fine-tune" if init else f"usual for {requested.optimiser}",
         lambda rate: f"{rate:.2g}, falling to zero at the end",
+    )
+    weight_decay = choose(
+        "weight_decay",
+        round(min(_MOST_DECAY, _DECAY_AT_ONE_STEP / math.sqrt(fit.steps)), 3),
+        "the more steps, the less in each",
     )
     augmentation = choose(
         "augmentation",
@@ -93,6 +101,7 @@ def settle(
         network=network,
         deep_supervision=deep_supervision,
         learning_rate=learning_rate,
+        weight_decay=weight_decay,
         foreground_share=foreground_share,
         augmentation=AUGMENTATIONS.get(augmentation, augmentation),
         mirror_axes=tuple(sorted(set(mirror_axes))),
