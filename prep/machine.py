@@ -20,13 +20,17 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def available_bytes() -> int:
-    """Free memory, or a container's limit where that is lower."""
-    available = int(psutil.virtual_memory().available)
+def total_bytes() -> int:
+    """All memory, or a container's limit where that is lower."""
+    total = int(psutil.virtual_memory().total)
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # No such file, or "max".
-            available = min(available, int(Path(path).read_text()))
-    return available
+            total = min(total, int(Path(path).read_text()))
+    return total
+
+
+def available_bytes() -> int:
+    return min(int(psutil.virtual_memory().available), total_bytes())
 
 
 def reuse_freed_memory() -> None:

@@ -133,12 +133,9 @@ def rejection(images, label, **settings):
 def plan_of(images, label, **settings):
     found = survey(images, label, **settings)
     assert found.summary is not None, found.findings
-    totals = {
-        (len(found.summary.intensities), index): np.zeros(BINS, np.int64)
-        for index in found.histograms
-    }
-    for (_, index), total in totals.items():
-        found.histograms[index].add_to(total)
+    totals = {key: np.zeros(BINS, np.int64) for key, _ in found.histograms}
+    for key, histogram in found.histograms:
+        histogram.add_to(totals[key])
     return derive_plan([found.summary], totals, Description("test"))
 
 

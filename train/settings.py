@@ -10,6 +10,8 @@ from prep.planning.plan import Checked, Count, Network, Positive, Sizes
 from prep.storage import Storage, read_json
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
+# Bounded, because JSON cannot hold infinity.
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Range = tuple[Positive, Positive]
 Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
@@ -76,7 +78,7 @@ class Settings(Checked, frozen=True):
     deep_supervision: bool | None = None
     optimiser: Literal["muon", "adamw"] = "muon"
     learning_rate: Positive | None = None
-    weight_decay: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    weight_decay: Amount | None = None
     clip_norm: Positive = 12.0
     foreground_share: Share | None = None
     augmentation: Augmentation | Strength | None = None
@@ -89,7 +91,7 @@ class Settings(Checked, frozen=True):
     patience: Count | None = None
     pool_mb: Count | None = None
     validate_cases: Natural | None = None
-    checkpoint_seconds: Annotated[float, msgspec.Meta(ge=0)] = 120.0
+    checkpoint_seconds: Amount = 120.0
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.minutes is not None:
@@ -105,10 +107,12 @@ FREE_ON_RESUME = ("checkpoint_seconds", "validate_cases")
 def read_settings(config_file: str | None, flags: Mapping[str, Any]) -> Settings:
     """A file of settings, or an earlier run's config.json, with the flags over it."""
     given = read_json(Storage(), config_file, dict[str, Any]) if config_file else {}
+    of_budget = ["steps", "minutes", "pace"]
     if "format_version" in given and isinstance(given.get("settings"), dict):
         given = given["settings"]
+        of_budget += ["monitor_checks", "monitor_patches"]
     if "steps" in flags or "minutes" in flags:
-        given |= dict.fromkeys(("steps", "minutes", "pace", "monitor_checks", "monitor_patches"))
+        given |= dict.fromkeys(of_budget)
     try:
         return msgspec.convert(given | dict(flags), Settings, strict=False)
     except msgspec.ValidationError as error:

@@ -17,14 +17,14 @@ from prep.job.finish import finish
 from prep.job.settings import Job
 from prep.planning.cache import Surveyed, cached_survey
 from prep.planning.decide import Decision, Standing, decide
-from prep.planning.intensities import BINS, Histogram
+from prep.planning.intensities import BINS, Histogram, HistogramKey
 from prep.planning.plan import Plan
 from prep.planning.shards import ShardTask
 from prep.records.manifest import Shard
 from prep.records.shard import existing_shard, write_shard
 from prep.sources.case import Case, Description
 
-Totals = dict[tuple[int, int], np.ndarray]
+Totals = dict[HistogramKey, np.ndarray]
 
 
 def build_graph(pipeline: beam.Pipeline, job: Job, events: Events) -> None:
@@ -94,11 +94,8 @@ class _Survey(_Step):
         key, survey = cached_survey(job.storage, job.output, case, job.survey_settings(description))
         self.events.send("done", 1)
         yield Surveyed(case, key, survey.summary, survey.findings)
-        if survey.summary is not None:
-            for index, histogram in survey.histograms.items():
-                yield beam.pvalue.TaggedOutput(
-                    "histograms", ((len(survey.summary.intensities), index), histogram)
-                )
+        for keyed in survey.histograms:
+            yield beam.pvalue.TaggedOutput("histograms", keyed)
 
 
 class _MergeHistograms(beam.CombineFn):
@@ -121,7 +118,7 @@ class _MergeHistograms(beam.CombineFn):
         return totals
 
     @staticmethod
-    def _total(totals: Totals, key: tuple[int, int]) -> np.ndarray:
+    def _total(totals: Totals, key: HistogramKey) -> np.ndarray:
         if key not in totals:
             totals[key] = np.zeros(BINS, np.int64)
         return totals[key]

@@ -15,7 +15,7 @@ from prep.storage import Storage
 
 CACHE_FOLDER = "surveys"
 # Raise this whenever the same files would give another survey.
-_VERSION = 1
+_VERSION = 2
 
 
 class Surveyed(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ import msgspec
 from prep.findings import BadCase, Finding, counted, some
 from prep.planning.cache import Surveyed
 from prep.planning.derive import Histograms, derive_plan
-from prep.planning.fit import REPLAN, cohort_drift, unlike_plan
+from prep.planning.fit import REPLAN, cohort_drift, renamed_channels, unlike_plan
 from prep.planning.folds import FOLDS, assign_folds
 from prep.planning.plan import Plan
 from prep.planning.shards import Member, ShardTask, pack_shards
@@ -80,7 +80,7 @@ def decide(
     summaries = [summary for _, summary in accepted]
     findings += _unused_labels(summaries, plan)
     if standing.plan:
-        findings += cohort_drift(summaries, plan)
+        findings += cohort_drift(summaries, plan) + renamed_channels(description, plan)
     last = standing.manifest
     folds, fold_count, warnings = assign_folds(
         [one for one, _ in accepted],

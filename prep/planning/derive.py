@@ -10,7 +10,7 @@ import numpy as np
 
 from prep.findings import UsageError, counted, some, times
 from prep.limits import MAX_LABELS
-from prep.planning.intensities import rounded, window_of
+from prep.planning.intensities import HistogramKey, rounded, window_of
 from prep.planning.network import BATCH_VOXELS, design_network, fit_patch, suggest_batch_size
 from prep.planning.plan import FORMAT_VERSION, Channel, Cohort, Intensities, Label, Plan, Suggested
 from prep.planning.sides import sided_pairs
@@ -20,8 +20,7 @@ from prep.sources.case import Description
 from prep.voxels.resample import ANISOTROPY, resampled_shape
 
 AXES = ("x (left-right)", "y (back-front)", "z (foot-head)")
-# Keyed by a case's channel count and the channel, so that an odd case cannot taint the others.
-Histograms = Mapping[tuple[int, int], np.ndarray]
+Histograms = Mapping[HistogramKey, np.ndarray]
 
 
 def derive_plan(
@@ -56,6 +55,10 @@ def derive_plan(
 
 def is_ct(modality: str) -> bool:
     return modality.strip().lower() in ("ct", "cta", "cect", "ncct")
+
+
+def is_left_alone(modality: str) -> bool:
+    return modality.strip().lower() in ("nonorm", "none")
 
 
 def declared_modality(description: Description, index: int) -> str | None:
@@ -109,12 +112,13 @@ def _choose_channel(
     else:
         name = (modality or ("CT" if ct else "image")) + (f"_{index}" if count > 1 else "")
     if ct:
-        window = window_of(histograms[count, index])
+        labelled = (count, index, True) in histograms
+        window = window_of(histograms[count, index, labelled])
         return Channel(name, "ct", window, modality), (
-            f"{why}: clipped to {window.low:g}..{window.high:g}, the foreground's 0.5 and 99.5 "
-            "percentiles, and standardised over the data set."
+            f"{why}: clipped to {window.low:g}..{window.high:g}, the 0.5 and 99.5 percentiles of "
+            f"the {'foreground' if labelled else 'images'}, and standardised over the data set."
         )
-    if modality and modality.strip().lower() in ("nonorm", "none"):
+    if modality and is_left_alone(modality):
         return Channel(name, "none", modality=modality), f"{why}: left as it is."
     kept = np.median([math.prod(s.cropped_shape) / math.prod(s.shape) for s in summaries])
     if kept < 0.75:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from prep.findings import Finding, UsageError, some, times
-from prep.planning.derive import choose_spacing, declared_modality, is_ct
+from prep.planning.derive import choose_spacing, declared_modality, is_ct, is_left_alone
 from prep.planning.plan import Intensities, Plan
 from prep.planning.survey import Summary
 from prep.scans.grid import Spacing
@@ -84,18 +84,40 @@ def cohort_drift(summaries: Sequence[Summary], plan: Plan) -> list[Finding]:
     return [Finding("plan-fit", cause, REPLAN)]
 
 
+def renamed_channels(description: Description, plan: Plan) -> list[Finding]:
+    given, planned = _channel_names(description, plan)
+    if len(given) != len(planned) or given == planned:
+        return []
+    cause = f"the channels {some(given)} are taken for the plan's {some(planned)}"
+    return [Finding("plan-fit", cause, f"Check that they are the same. Otherwise: {REPLAN}")]
+
+
+def _channel_names(description: Description, plan: Plan) -> tuple[list[str], list[str]]:
+    return (
+        [name.lower() for name in description.channel_names],
+        [channel.name.lower() for channel in plan.channels],
+    )
+
+
 def check_declared(description: Description, plan: Plan) -> None:
     """A plan that stands must not silently override what the user now declares."""
     if description.labels and (new := set(description.labels.names) - set(plan.label_values)):
         raise UsageError(
             f"the labels {some(sorted(new))} are declared, but the plan lacks them. {REPLAN}"
         )
+    given, planned = _channel_names(description, plan)
+    if any(name in planned and name != own for name, own in zip(given, planned, strict=False)):
+        raise UsageError(
+            f"the channels are {some(given)}, but the plan's are {some(planned)}. Give them in "
+            f"the plan's order. Otherwise: {REPLAN}"
+        )
     for index, channel in enumerate(plan.channels):
         modality = declared_modality(description, index)
         if (
             modality
             and modality != channel.modality
-            and is_ct(modality) != (channel.normalisation == "ct")
+            and (is_ct(modality), is_left_alone(modality))
+            != (channel.normalisation == "ct", channel.normalisation == "none")
         ):
             raise UsageError(
                 f"channel {index} is declared as {modality}, but the plan normalises it as "

@@ -38,6 +38,8 @@ def assign_folds(
         choices = list(range(splits.count))
     else:
         choices = sorted(set(given.values())) or list(range(earlier_count or FOLDS))
+    # A column that names one fold marks the cases to hold out, and the others must not join them.
+    closed = bool(splits) or (bool(given) and len(choices) == 1)
     groups, findings = _groups(cases)
     sizes = Counter(folds.values())
     unnamed = []
@@ -61,21 +63,20 @@ def assign_folds(
                 )
             )
         new = [id for id in group if id not in folds]
-        if splits and not taken:
+        if taken:
+            fold = taken[-1]
+        elif closed:
+            fold = TRAIN_ONLY
             unnamed += new
-        fold = (
-            taken[-1]
-            if taken
-            else TRAIN_ONLY
-            if splits
-            else min(choices, key=lambda fold: sizes[fold])
-        )
+        else:
+            fold = min(choices, key=lambda fold: sizes[fold])
         folds.update(dict.fromkeys(new, fold))
         sizes[fold] += len(new)
     if unnamed:
         cause = (
-            f"--splits leaves out {counted(len(unnamed), 'case')}, which every fold trains on and "
-            f"none scores: {some(sorted(unnamed))}"
+            f"{'--splits' if splits else 'the fold column'} leaves out "
+            f"{counted(len(unnamed), 'case')}, which every fold trains on and none scores: "
+            f"{some(sorted(unnamed))}"
         )
         findings.append(
             Finding("not-in-splits", cause, "Add them to the file to have them scored.")

@@ -13,6 +13,9 @@ BINS = 1 << 16
 # Every case gets this much weight, so that a large organ does not outvote a small one.
 _CASE_WEIGHT = 1 << 24
 _SAMPLE_VOXELS = 1 << 15
+# A case's channel count, so that an odd case cannot taint the others; the channel; and whether the
+# values are the foreground's or, from a negative case, the whole image's.
+HistogramKey = tuple[int, int, bool]
 
 
 class Histogram(msgspec.Struct, frozen=True):

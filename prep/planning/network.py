@@ -19,7 +19,9 @@ def design_network(patch: Sequence[int], spacing_mm: Spacing) -> Network:
     kernels: list[Shape] = []
     wide = [False] * 3
     while True:
-        wide = [was or step < 2 * min(spacing) for was, step in zip(wide, spacing, strict=True)]
+        # A scan of one slice has no neighbours across it, however thin it is.
+        steps = [step if n > 1 else math.inf for step, n in zip(spacing, sizes, strict=True)]
+        wide = [was or step < 2 * min(steps) for was, step in zip(wide, steps, strict=True)]
         kernels.append(as_shape([3 if is_wide else 1 for is_wide in wide]))
         large = [axis for axis in range(3) if sizes[axis] >= _MIN_HALVED]
         halved = [a for a in large if spacing[a] < 2 * min(spacing[b] for b in large)]

@@ -10,7 +10,7 @@ from prep.storage import Storage, check_version, read_json
 PLAN_FILE = "plan.json"
 FORMAT_VERSION = 1
 
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Sizes = tuple[Count, Count, Count]
 Normalisation = Literal["ct", "zscore", "zscore_nonzero", "none"]

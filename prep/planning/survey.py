@@ -8,7 +8,13 @@ import xxhash
 
 from prep import machine
 from prep.findings import BadCase, Finding, counted
-from prep.planning.intensities import Histogram, histogram_of, intensities_of, sample_of
+from prep.planning.intensities import (
+    Histogram,
+    HistogramKey,
+    histogram_of,
+    intensities_of,
+    sample_of,
+)
 from prep.planning.plan import Intensities
 from prep.report.pictures import case_thumbnail
 from prep.scans.grid import Shape, Spacing
@@ -51,8 +57,8 @@ class Survey(msgspec.Struct, frozen=True):
 
     summary: Summary | None
     findings: tuple[Finding, ...]
-    # By channel; only for channels that may be CT.
-    histograms: dict[int, Histogram] = {}
+    # Only for channels that may be CT.
+    histograms: tuple[tuple[HistogramKey, Histogram], ...] = ()
     thumbnail: bytes = b""
 
 
@@ -97,11 +103,14 @@ def _survey(case: LoadedCase, settings: SurveySettings) -> Survey:
         if found.low == found.high and channel.min() == channel.max():
             cause = f"channel {index} is constant: every voxel is {found.low:g}"
             findings.append(Finding("constant-image", cause, "Check the export."))
-    histograms = {
-        index: histogram_of(channel.T[classes.T != 0] if inside else sample_of(channel))
+    histograms = tuple(
+        (
+            (len(case.channels), index, inside > 0),
+            histogram_of(channel.T[classes.T != 0] if inside else sample_of(channel)),
+        )
         for index, (channel, found) in enumerate(zip(case.channels, intensities, strict=True))
         if settings.declares_ct or found.look_like_ct
-    }
+    )
     thumbnail = case_thumbnail(case.channels[0], classes, case.mask.values, summary.spacing_mm)
     return Survey(summary, tuple(findings), histograms, thumbnail)
 

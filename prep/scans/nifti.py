@@ -135,7 +135,10 @@ def _nifti_grid(header: Any, shape: Shape, path: str) -> tuple[Grid, tuple[Findi
             return in_mm(_qform(header, path)), ()
         _check_pixdim(header, path)
         warning = no_orientation(path, "neither sform nor qform is set")
-        return in_mm(header.get_base_affine()), (warning,)
+        # Writers drop a spacing's sign, so heeding it would mirror a mask against its scan.
+        unsigned = header.copy()
+        unsigned["pixdim"] = np.abs(header["pixdim"])
+        return in_mm(unsigned.get_base_affine()), (warning,)
     grid = in_mm(header.get_sform())
     _check_pixdim(header, path)
     if not has_qform:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from prep.findings import Finding, UsageError, some
 from prep.scans import files
 from prep.sources.case import Case, Description, ListingOptions, Source, lacking
-from prep.sources.paired import scans_in
+from prep.sources.paired import not_looked_into, passed_over, scans_in
 from prep.storage import Storage
 
 _MASK_WORD = re.compile(r"(?:^|[^a-z])(?:seg|segmentation|masks?|labels?|gt|truth)(?:$|[^a-z])")
@@ -22,6 +22,7 @@ class CaseFolder:
     path: str
     scans: list[str]
     fault: Finding | None = None
+    unused_folders: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:
@@ -50,7 +51,8 @@ def case_folders(storage: Storage, root: str, output: str, depth: int = 1) -> It
         if any(folder.scans for folder in inner):
             yield from inner
         elif scans or not output.startswith(path + os.sep):
-            yield CaseFolder(path, scans)
+            unused = passed_over(storage, path, {*scans, output}) if scans else ()
+            yield CaseFolder(path, scans, unused_folders=tuple(unused))
 
 
 def _scans_of_case(storage: Storage, path: str) -> list[str]:
@@ -72,7 +74,7 @@ def list_folders(folders: list[CaseFolder], options: ListingOptions) -> Source:
     label = _label_matcher(usual, options)
     channels = _channel_matchers(folders, usual, label, options)
     cases = [_case(folder, channels, label, options.needs_labels) for folder in folders]
-    warnings = []
+    warnings = list(not_looked_into([path for one in folders for path in one.unused_folders]))
     if not options.image_patterns:
         used = {matcher.role for matcher in (*channels, label) if matcher}
         strays = [role for role in roles if role not in used and role not in usual]

@@ -3,6 +3,8 @@
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
+from pathlib import PurePath
 
 from prep.findings import Finding, counted, some
 from prep.scans import files
@@ -23,13 +25,13 @@ def list_paired(storage: Storage, root: str, options: ListingOptions) -> Source:
     path = os.path.join(root, "dataset.json")
     declared = read_json(storage, path, DatasetJson) if storage.is_file(path) else DatasetJson()
     folders = storage.list(root).folders
-    images = scans_in(storage, os.path.join(root, image_folder(folders) or "imagesTr"))
+    image_root = os.path.join(root, image_folder(folders) or "imagesTr")
+    images = scans_in(storage, image_root)
     masks = scans_in(
         storage, os.path.join(root, _first_named(folders, _LABEL_FOLDERS) or "labelsTr")
     )
     listed = {files.stem(pair.image) for pair in declared.training}
-    named = listed | {files.stem(mask) for mask in masks}
-    numbered = any(files.stem(p).endswith("_0000") and files.stem(p) not in named for p in images)
+    numbered = _are_channels(images, listed | {files.stem(mask) for mask in masks})
     if declared.dataset:
         cases = [
             Case(
@@ -55,6 +57,10 @@ def list_paired(storage: Storage, root: str, options: ListingOptions) -> Source:
     )
     labels = parse_labels(declared.labels, path) if declared.labels else None
     warnings = _left_out(images + masks if options.needs_labels else images, cases, path)
+    used = {
+        str(folder) for case in cases for one in case.images for folder in PurePath(one).parents
+    }
+    warnings += not_looked_into(passed_over(storage, image_root, {*images, *used}))
     description = Description(
         layout, declared.channels, declared.channels, labels, warnings=warnings
     )
@@ -67,6 +73,30 @@ def scans_in(storage: Storage, folder: str) -> list[str]:
     inner = [os.path.join(folder, name) for name in listing.folders if not files.is_clutter(name)]
     series = [path for path in inner if _may_be_series(storage, path)]
     return [os.path.join(folder, name) for name in files.scan_names(listing.files)] + series
+
+
+def passed_over(storage: Storage, folder: str, used: Container[str]) -> list[str]:
+    """The unused folders within a folder that may hold scans."""
+    inner = [
+        os.path.join(folder, n) for n in storage.list(folder).folders if not files.is_clutter(n)
+    ]
+    listings = {path: storage.list(path) for path in inner if path not in used}
+    return [path for path, one in listings.items() if one.folders or files.scan_names(one.files)]
+
+
+def not_looked_into(folders: Sequence[str]) -> tuple[Finding, ...]:
+    if not folders:
+        return ()
+    names = (os.path.join(*PurePath(folder).parts[-2:]) for folder in folders)
+    cause = f"scans in {counted(len(folders), 'inner folder')} are not used: {some(names)}"
+    return (Finding("not-listed", cause, "If they are cases, list all cases in a CSV."),)
+
+
+def _are_channels(images: list[str], named: set[str]) -> bool:
+    """Whether `_0000` numbers a channel or a case: whichever gives more of the ids in `named`."""
+    stems = set(map(files.stem, images))
+    firsts = {stem.removesuffix("_0000") for stem in stems if stem.endswith("_0000")}
+    return bool(firsts) and len(firsts & named) >= len(stems & named)
 
 
 def _may_be_series(storage: Storage, folder: str) -> bool:

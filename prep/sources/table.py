@@ -15,6 +15,7 @@ SUFFIXES = (".csv", ".tsv", ".txt")
 _OWN_COLUMNS = ("case", "label", "patient", "fold")
 _MAX_FOLD = 999
 _PERSONAL_COLUMN = re.compile(r"name|birth|dob|mrn|accession|address|phone|e_?mail|(^|_)date|date$")
+_PATIENT_COLUMN = re.compile(r"(patient|subject|participant)[-_]?(id|no|nr|number)?")
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}\b.*|(19|20)\d\d[01]\d[0-3]\d")
 _PERSON = re.compile(r"[^\W\d]+\^[^\W\d].*|[A-Z][^\W\dA-Z]+,? [A-Z][^\W\dA-Z]+")
 _PATH = re.compile(
@@ -28,27 +29,28 @@ Row = dict[str, str]
 
 def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
     columns, rows, delimiter = _read(read_text(storage, path), path)
-    images = [name for name in columns if _is_image(name)]
-    if "image" in images and len(images) > 1:
-        raise UsageError(
-            f"{path} has the columns {some(images)}. Use either image, or one image_<channel> "
-            "for each channel; rename any that is not a scan."
-        )
-    if options.needs_labels and "label" not in columns:
-        raise UsageError(
-            f"{path} has the columns {some(columns, 12)}, but no label column with the masks."
-        )
     dropped = [_column_name(name) for name in options.drop_columns]
     if unknown := [name for name in dropped if name not in columns]:
         raise UsageError(
             f"--drop-columns names {some(unknown)}, but {path} has {some(columns, 20)}."
         )
-    for row in rows.values():
-        row.update({name: "" for name in dropped if name in ("patient", "fold")})
-    kept, warnings = [], []
+    images = [name for name in columns if _is_image(name) and name not in dropped]
+    if not images:
+        raise UsageError(f"--drop-columns leaves {path} with no image column. Keep one.")
+    if "image" in images and len(images) > 1:
+        raise UsageError(
+            f"{path} has the columns {some(images)}. Use either image, or one image_<channel> "
+            "for each channel; rename any that is not a scan, or pass it to --drop-columns."
+        )
+    if options.needs_labels and "label" not in columns:
+        raise UsageError(
+            f"{path} has the columns {some(columns, 12)}, but no label column with the masks."
+        )
+    _drop_own_columns(list(rows.values()), dropped)
+    kept, warnings = [], _ungrouped_patients(columns, path) if options.needs_labels else []
     for name in (name for name in columns if name not in (*_OWN_COLUMNS, *images, *dropped)):
         values = [row[name] for row in rows.values() if row[name]]
-        if _mostly(_PATH, values):
+        if _hold_paths(storage, values, path):
             cause = f"the column {name} holds paths, and is not stored"
             warnings.append(
                 Finding("column", cause, "Call it image_<channel> if it is a channel.", path)
@@ -125,10 +127,11 @@ def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[list[str], d
     return columns, rows
 
 
-def _case(row: Row, line: int, images: list[str], kept: list[str], path: str) -> Case:
-    def resolved(cell: str) -> str:
-        return os.path.normpath(os.path.join(os.path.dirname(path), cell.replace("\\", "/")))
+def _resolved(cell: str, path: str) -> str:
+    return os.path.normpath(os.path.join(os.path.dirname(path), cell.replace("\\", "/")))
 
+
+def _case(row: Row, line: int, images: list[str], kept: list[str], path: str) -> Case:
     if not row["case"]:
         raise UsageError(f"{path}, line {line}: the case cell is empty. Give the case an id.")
     if empty := [name for name in images if not row[name]]:
@@ -137,8 +140,8 @@ def _case(row: Row, line: int, images: list[str], kept: list[str], path: str) ->
         )
     return Case(
         id=row["case"],
-        images=tuple(resolved(row[name]) for name in images),
-        label=resolved(row["label"]) if row.get("label") else None,
+        images=tuple(_resolved(row[name], path) for name in images),
+        label=_resolved(row["label"], path) if row.get("label") else None,
         patient=row.get("patient") or None,
         fold=_fold(row.get("fold", ""), line, path),
         covariates={name: row[name] for name in kept},
@@ -159,6 +162,34 @@ def _fold(cell: str, line: int, path: str) -> int | None:
 
 def _mostly(pattern: re.Pattern[str], values: list[str]) -> bool:
     return 2 * sum(bool(pattern.fullmatch(value)) for value in values) > len(values)
+
+
+def _hold_paths(storage: Storage, values: list[str], path: str) -> bool:
+    """A slash may as well be a date's or a ratio's, so a few such values are looked up."""
+    sample = sorted(set(values))[:10]
+    places = [_resolved(value, path) for value in sample if re.search(r"\w[/\\]\w", value)]
+    found = sum(storage.is_file(place) or storage.is_folder(place) for place in places)
+    return _mostly(_PATH, values) or 2 * found > len(sample)
+
+
+def _drop_own_columns(rows: list[Row], dropped: list[str]) -> None:
+    """A dropped patient goes by the first of their cases' ids, so their scans stay together."""
+    first: dict[str, str] = {}
+    for row in sorted(rows, key=lambda row: row["case"]):
+        if "fold" in dropped:
+            row["fold"] = ""
+        if "patient" in dropped and row["patient"]:
+            row["patient"] = first.setdefault(row["patient"], row["case"])
+
+
+def _ungrouped_patients(columns: list[str], path: str) -> list[Finding]:
+    alike = [name for name in columns if _PATIENT_COLUMN.fullmatch(name)]
+    if "patient" in columns or not alike:
+        return []
+    cause = f"the column {alike[0]} is not used to keep a patient's scans in one fold"
+    return [
+        Finding("column", cause, "Call it patient: then it is, and only its hash is kept.", path)
+    ]
 
 
 def _privacy_warnings(name: str, values: list[str], path: str) -> list[Finding]:

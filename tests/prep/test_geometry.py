@@ -275,3 +275,12 @@ def test_scores_return_to_the_uncropped_source_grid(tmp_path):
         np.eye(2, dtype=np.float32)[record.label], record.source_grid, record.crop, plan
     )
     np.testing.assert_array_equal(restored, mask)
+
+
+def test_a_negative_spacing_with_no_form_mirrors_nothing(tmp_path):
+    image, mask = volumes()
+    formless = {"sform_code": 0, "qform_code": 0}
+    label = save(tmp_path / "mask.nii", mask, **formless)
+    signed = save(tmp_path / "signed.nii", image, pixdim=[1, -1, 1.25, 2, 0, 0, 0, 0], **formless)
+    plain = save(tmp_path / "plain.nii", image, **formless)
+    assert_same_record(record_of(signed, label), record_of(plain, label))

@@ -260,3 +260,21 @@ def test_hippocampus_converts_with_the_published_folds(real_data, data):
     assert folds(data) == {
         id: fold for fold, split in enumerate(read_json(splits)) for id in split["val"]
     }
+
+
+def test_a_negative_case_leaves_the_ct_window_alone(tmp_path):
+    image, mask = volumes()
+    rows = [
+        add_case(tmp_path, "positive", image, mask),
+        add_case(tmp_path, "negative", image - np.int16(1000), 0 * mask),
+    ]
+    assert convert(rows, tmp_path / "data", "--modality", "CT") == 0
+    window = read_json(tmp_path / "data/plan.json")["channels"][0]["window"]
+    assert window["mean"] == pytest.approx(image[mask > 0].mean(), abs=0.01)
+
+
+def test_a_fold_column_that_marks_only_the_held_out_cases(tmp_path):
+    first, *others = cohort(tmp_path, 3)
+    assert convert([first | {"fold": 0}, *others], tmp_path / "data") == 0
+    assert folds(tmp_path / "data") == {"c00": 0, "c01": -1, "c02": -1}
+    assert [one["code"] for one in findings(tmp_path / "data")] == ["not-in-splits"]

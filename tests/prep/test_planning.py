@@ -29,6 +29,7 @@ def test_a_coarse_axis_waits_for_the_others():
     network = design_network((320, 256, 20), (0.625, 0.625, 3.6))
     assert network.strides[:4] == ((1, 1, 1), (2, 2, 1), (2, 2, 1), (2, 2, 2))
     assert network.kernels[:3] == ((3, 3, 1), (3, 3, 1), (3, 3, 3))
+    assert set(design_network((128, 128, 1), (2, 2, 1)).kernels) == {(3, 3, 1)}
 
 
 @given(st.tuples(*[st.integers(1, 600)] * 3), st.tuples(*[st.floats(0.3, 8)] * 3))

@@ -234,3 +234,18 @@ def test_the_memory_gate_never_admits_more_than_its_budget():
     for thread in threads:
         thread.join(10)
     assert len(totals) == 6 and max(totals) <= 100
+
+
+def test_a_standing_plan_refuses_swapped_channels_and_names_renamed_ones(tmp_path, data, capsys):
+    (row,) = cohort(tmp_path, 1)
+
+    def with_channels(*names):
+        images = {f"image_{name}": row["image"] for name in names}
+        return [{"case": "a", "label": row["label"], **images}]
+
+    assert convert(with_channels("t1", "flair"), data) == 0
+    assert convert(with_channels("flair", "t1"), data) == 2
+    assert "are flair, t1, but the plan's are t1, flair" in capsys.readouterr().err
+    assert convert(with_channels("t1", "flair"), data, "--modality", "noNorm") == 2
+    assert convert(with_channels("t1", "t2"), data) == 0
+    assert [one["code"] for one in findings(data)] == ["plan-fit"]

@@ -316,3 +316,37 @@ def test_unusable_splits_name_the_cause(tmp_path, splits, message):
     (tmp_path / "splits.json").write_text(json.dumps(splits))
     with pytest.raises(UsageError, match=message):
         read_splits(Storage(), str(tmp_path / "splits.json"))
+
+
+def test_dropping_patient_keeps_the_grouping_and_an_image_column_can_go(tmp_path):
+    text = "case,image,image_quality,label,patient\n" + "".join(
+        f"{case},x.nii,good,y.nii,{patient}\n" for case, patient in ("bP", "aP", "cQ")
+    )
+    cases = table(tmp_path, text, drop_columns=("patient", "image_quality")).cases
+    assert [(case.patient, len(case.images)) for case in cases] == [("a", 1), ("a", 1), ("c", 1)]
+    with pytest.raises(UsageError, match="no image column"):
+        table(tmp_path, text, drop_columns=("image", "image_quality"))
+
+
+def test_relative_paths_are_not_stored_and_a_patient_id_is_pointed_out(tmp_path):
+    touch(tmp_path, "dicom/Smith_John/1.dcm")
+    text = "case,image,label,Patient ID,origin,bp\na,x.nii,y.nii,H1,dicom/Smith_John,120/80\n"
+    description = table(tmp_path, text).description
+    assert description.columns == ("patient_id", "bp")
+    assert [one.cause.split()[2] for one in description.warnings] == ["patient_id", "origin"]
+
+
+def test_scans_in_inner_folders_are_never_left_out_silently(tmp_path):
+    touch(tmp_path / "paired", "images/a.nii", "labels/a.nii", "images/batch2/b.nii")
+    touch(tmp_path / "nested/p1", "ct.nii", "seg.nii", "later/ct.nii", "notes/a.txt")
+    for source, inner in (("paired", "images/batch2"), ("nested", "p1/later")):
+        (warning,) = listed(tmp_path / source).description.warnings
+        assert warning.cause.endswith(f"1 inner folder are not used: {inner}")
+
+
+def test_a_missing_first_mask_does_not_turn_case_numbers_into_channels(tmp_path):
+    touch(tmp_path, "images/s_0000.nii", "images/s_0001.nii", "labels/s_0001.nii")
+    assert files(listed(tmp_path)) == {
+        "s_0000": "the case has no mask",
+        "s_0001": ["s_0001.nii", "s_0001.nii"],
+    }

@@ -90,6 +90,11 @@ def test_thick_slices_are_never_mixed():
     np.testing.assert_allclose(image[..., 0], classes, atol=1e-4)
 
 
+def test_a_thin_slab_is_turned_within_its_plane():
+    slab = np.ones((60, 60, 2))
+    assert run(augmenter(patch=(24, 24, 2), rotate=1.0, scale=1.0), slab, slab, batch=6)[2].all()
+
+
 @pytest.mark.parametrize("kind", ["rotate", "scale"])
 def test_the_window_gives_real_context_and_labels_follow_the_image(kind):
     augment = augmenter(patch=(16, 16, 16), **{kind: 1.0})
@@ -113,7 +118,7 @@ def test_each_intensity_change_touches_the_image_alone(kind):
 
 
 def test_blur_is_gaussian():
-    augment = augmenter(patch=(15, 15, 15))
+    augment = augmenter(patch=(15, 15, 15), blur=1.0)
     impulse = np.zeros(augment.patch)
     impulse[7, 7, 7] = 1
     *window, random = inputs(augment, impulse, impulse)

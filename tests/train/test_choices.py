@@ -14,9 +14,10 @@ from prep.planning.plan import Channel, Cohort, Label, Plan, Suggested
 from train.device import Device, find_device
 from train.fit.choices import settle
 from train.fit.cost import _weights, work_per_second
+from train.fit.timing import fit_validation, overrun_note
 from train.model.unet import unet
 from train.run_folder import RunConfig
-from train.settings import AUGMENTATIONS, Settings
+from train.settings import AUGMENTATIONS, Settings, read_settings
 
 CPU = Device("CPU", ("/device:CPU:0",), False, 20 * 10**9, "mixed_bfloat16")
 GPU = Device("GPU", ("/device:GPU:0",), True, 80 * 10**9, "mixed_float16")
@@ -135,3 +136,24 @@ def test_the_cost_is_estimated_for_the_real_network(light):
     network = msgspec.structs.replace(SMALL.suggested.network, filters=8, light=light)
     assert _weights(network).sum() == pytest.approx(unet(network, 1, 2).count_params(), rel=0.15)
     assert 0 < work_per_second(find_device(), "float32") < math.inf
+
+
+def test_a_short_fine_tuning_takes_a_patch_that_suits_the_inherited_stride():
+    plan = plan_of((128, 128, 128))
+    old = chosen(plan, GPU, minutes=600)[0]
+    assert chosen(plan, init=RunConfig(1, old, old, plan, ""), minutes=1)[0].patch == (64, 64, 64)
+
+
+def test_validation_is_cut_only_at_the_start_and_a_missed_budget_is_said():
+    settings, cases = Settings(minutes=10), [5.0] * 20
+    assert fit_validation(settings, cases, 10)[0] == settings
+    assert fit_validation(settings, cases * 5, 10)[0].validate_cases == 39
+    assert fit_validation(settings, cases, 480, resumed=True)[0] == settings
+    assert "cannot end within 10 minutes" in fit_validation(settings, cases, 599)[2][-1]
+    assert overrun_note(settings, 620) is None and "11.0 minutes" in overrun_note(settings, 660)
+
+
+def test_a_budget_flag_keeps_the_other_settings_of_a_config(tmp_path):
+    (tmp_path / "config.json").write_text('{"steps": 5, "monitor_checks": 100}')
+    settings = read_settings(str(tmp_path / "config.json"), {"minutes": 60})
+    assert settings == Settings(minutes=60, monitor_checks=100)

@@ -88,9 +88,8 @@ def test_a_rare_label_is_found_and_an_ignored_one_gets_no_weight(tmp_path):
     image, mask = volumes(0, (60, 60, 60))
     mask[55, 5, 50], mask[:2] = 7, 3
     assert convert([add_case(tmp_path, "a", image, mask)], tmp_path / "data") == 0
-    batches = batches_of(
-        *configured(tmp_path / "data", fold="all", patch=(8, 8, 8), batch_size=300, ignore_label=3)
-    )
+    settings = {"patch": (8, 8, 8), "batch_size": 300, "ignore_label": 3, "foreground_share": 1 / 3}
+    batches = batches_of(*configured(tmp_path / "data", fold="all", **settings))
     window = next(iter(batches))[0]
     patches = [
         label[x : x + 8, y : y + 8, z : z + 8]

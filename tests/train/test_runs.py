@@ -198,6 +198,7 @@ def test_running_out_of_memory_says_what_to_lower(data, tmp_path, capsys, monkey
         (("--fold", 5), "has folds 0 to 4"),
         (("--ignore-label", 9), "not among the labels"),
         (("--minutes", "nan"), "minutes"),
+        (("--checkpoint-seconds", "inf"), "checkpoint_seconds"),
     ],
 )
 def test_mistakes_end_in_a_message(data, tmp_path, capsys, flags, message):

@@ -167,6 +167,21 @@ def test_fine_tuning_matches_channels_and_labels_by_name(data):
     np.testing.assert_array_equal(new["down1b_conv/kernel"], old["down1b_conv/kernel"])
 
 
+def test_fine_tuning_matches_as_many_channels_by_name_too(data):
+    config = configured(data)[1]
+
+    def with_channels(*names):
+        channels = tuple(Channel(name, "zscore") for name in names)
+        plan = msgspec.structs.replace(config.plan, channels=channels)
+        return msgspec.structs.replace(config, plan=plan)
+
+    before, name = with_channels("T1", "T2"), "down0a_conv/kernel"
+    old = get_weights(model_of(before, "float32"))
+    for names, source in ((("t2", "flair"), 1), (("a", "b"), 0)):
+        new = transferred(old, with_channels(*names), old, before)
+        np.testing.assert_array_equal(new[name][:, :, :, 0], old[name][:, :, :, source])
+
+
 def test_a_config_file_gives_any_setting_and_flags_come_first(tmp_path):
     path = tmp_path / "settings.json"
     path.write_text('{"minutes": 5, "seed": 3, "augmentation": {"rotate": 0}}')

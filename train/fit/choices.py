@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from prep.findings import times
+from prep.limits import record_bytes
 from prep.planning.plan import Plan
 from train.device import Device
 from train.fit.budget import Fit, fit_budget
@@ -47,7 +48,12 @@ def settle(
     targets = targets_of(plan, requested.ignore_label, requested.regions)
     precision = device.precision(requested.precision)
     inherited = init.network if init else None
-    sizer = Sizer(requested, plan, device, len(targets.output_names), inherited)
+    pool_mb = requested.pool_mb or default_pool_mb()
+    pooled = min(
+        pool_mb * 10**6, cases * record_bytes(plan.cohort.median_shape, len(plan.channels))
+    )
+    memory_bytes = device.memory_bytes - (0 if device.is_gpu else pooled)
+    sizer = Sizer(requested, plan, device, memory_bytes, len(targets.output_names), inherited)
     fit = fit_budget(sizer, cases, spent, lambda: speed(device, precision))
     patch, batch_size, network, _ = fit.size
     sizer.require_room(fit.size)
@@ -82,7 +88,7 @@ def settle(
     deep_supervision = choose(
         "deep_supervision",
         not network.light,
-        "a light network gains nothing from it" if network.light else "as in nnU-Net",
+        "in a light network it costs time and gains nothing" if network.light else "as in nnU-Net",
         lambda on: "on" if on else "off",
     )
     mirror_axes = choose(
@@ -107,13 +113,13 @@ def settle(
         mirror_axes=tuple(sorted(set(mirror_axes))),
         ignore_label=targets.ignore_label,
         regions=dict(targets.regions),
-        pool_mb=requested.pool_mb or default_pool_mb(),
+        pool_mb=pool_mb,
     )
     return settled, notes
 
 
 def _size_notes(fit: Fit, sizer: Sizer) -> list[str]:
-    requested, suggested, device = sizer.requested, sizer.plan.suggested, sizer.device
+    requested, suggested = sizer.requested, sizer.plan.suggested
     size, timed = fit.size, not (requested.steps or requested.pace)
     if not timed:
         budget = f"Budget: {fit.steps:,} steps ({_GIVEN})"
@@ -130,7 +136,7 @@ def _size_notes(fit: Fit, sizer: Sizer) -> list[str]:
         if planned:
             return "the plan's"
         if size.cut_for_memory:
-            return f"cut to fit {device.memory_bytes / 1e9:.1f} GB"
+            return f"cut to fit {sizer.memory_bytes / 1e9:.1f} GB"
         return smaller if timed else "the usual bound on a CPU"
 
     patch = reason(requested.patch, size.patch == suggested.patch, "cut to get more steps")

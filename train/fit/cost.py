@@ -5,6 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from prep.planning.network import total_stride
 from prep.planning.plan import Network
 from prep.scans.grid import Shape
 from train.device import Device
@@ -21,8 +22,9 @@ _PROBE_FILTERS = 32
 
 
 def _voxels(network: Network, patch: Shape) -> np.ndarray:
-    """In each stage."""
-    return math.prod(patch) / np.cumprod(np.prod(network.strides, axis=1))
+    """In each stage, with the network's padding."""
+    stride = np.array(total_stride(network))
+    return np.prod(np.ceil(patch / stride) * stride) / np.cumprod(np.prod(network.strides, axis=1))
 
 
 def _weights(network: Network) -> np.ndarray:

@@ -23,7 +23,7 @@ from train.fit.resume import earlier_config
 from train.fit.schedule import Schedule
 from train.fit.sizes import LOWER_MEMORY
 from train.fit.step import Trainer, augmenter_of
-from train.fit.timing import fit_validation, seconds_of, size_monitor
+from train.fit.timing import fit_validation, overrun_note, seconds_of, size_monitor
 from train.inputs.batches import training_batches, window_shape
 from train.inputs.data import Data, case_count
 from train.inputs.volumes import Pool
@@ -74,6 +74,8 @@ def train(
                 config = _fit(data, run, config, device, predictor, started)
             predictor.load(read_weights(storage, run))
             scores = validate(data, run, config, predictor)
+            if note := overrun_note(config.settings, time.monotonic() - started):
+                print(note)
     print_scores(scores, run)
     return scores
 
@@ -130,7 +132,9 @@ def _fit(
             lambda: float(trainer.gradients(first, trainer.loss_scale)[0])
         )
         case_seconds = expected_seconds(held_out, predictor) if settings.validate_cases != 0 else []
-        settings, reserve, notes = fit_validation(settings, case_seconds, clock())
+        settings, reserve, notes = fit_validation(
+            settings, case_seconds, clock() + step_seconds, resumed=position.step > 0
+        )
         budget = Budget(clock, 60 * (settings.minutes or 0) - reserve, step_seconds)
         expected_steps = position.step + max(1, int((budget.deadline - clock()) / step_seconds))
         print(

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from prep.findings import UsageError, times
-from prep.planning.network import design_network, fit_patch
+from prep.planning.network import design_network, fit_patch, total_stride
 from prep.planning.plan import Network, Plan
-from prep.scans.grid import Shape
+from prep.scans.grid import Shape, as_shape
 from train.device import Device
 from train.fit.cost import step_bytes
 from train.settings import Settings
@@ -73,6 +74,8 @@ class Sizer:
     requested: Settings
     plan: Plan
     device: Device
+    # What the device has left for the step.
+    memory_bytes: int
     outputs: int
     inherited: Network | None
 
@@ -81,6 +84,11 @@ class Sizer:
         patch = requested.patch or plan.suggested.patch
         if not requested.patch and math.prod(patch) > rung.patch_voxels:
             patch = fit_patch(patch, plan.spacing_mm, int(rung.patch_voxels))
+            if given := self.inherited or requested.network:
+                # Padding would be wasted work, and a last stage of one voxel normalises to nothing.
+                stride = np.array(total_stride(given))
+                whole = np.maximum(2, patch // stride) * stride
+                patch = as_shape(np.minimum(whole, plan.suggested.patch))
         wanted = min(plan.suggested.batch_size, rung.batch_size)
         batch_size = requested.batch_size or math.ceil(wanted / replicas) * replicas
         if batch_size % replicas:
@@ -89,7 +97,7 @@ class Sizer:
                 f"multiple of {replicas}."
             )
         size = Size(patch, batch_size, self._network(rung, patch), False)
-        while self._bytes(size) > _USABLE_MEMORY * self.device.memory_bytes:
+        while self._bytes(size) > _USABLE_MEMORY * self.memory_bytes:
             if not requested.batch_size and batch_size > max(2, replicas):
                 batch_size -= replicas
             elif not requested.patch and math.prod(patch) > 16**3:
@@ -101,11 +109,12 @@ class Sizer:
 
     def require_room(self, size: Size) -> None:
         """A GPU that runs out raises an error. On a CPU the system would kill the run unasked."""
-        needed, free = self._bytes(size), self.device.memory_bytes
+        needed, free = self._bytes(size), max(0, self.memory_bytes)
         if not self.device.is_gpu and needed > free:
             raise UsageError(
                 f"a batch of {size.batch_size} × {times(size.patch)} needs about "
-                f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. {LOWER_MEMORY}"
+                f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free beside the pool of cases "
+                f"(pool_mb). {LOWER_MEMORY}"
             )
 
     def _bytes(self, size: Size) -> int:
@@ -123,7 +132,8 @@ class Sizer:
         given = self.inherited or requested.network
         network = given or network_for(self.plan, patch)
         filters = network.filters if given else int(min(network.filters, rung.filters))
-        light = network.light if given else rung.light
+        # With two stages, a light network sees too little around each voxel.
+        light = network.light if given else rung.light and len(network.strides) > 2
         if requested.architecture:
             light = requested.architecture == "light"
         network = msgspec.structs.replace(

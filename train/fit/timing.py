@@ -12,6 +12,7 @@ from train.settings import Settings
 _CLOSING_SECONDS = 2.0
 _MOST_FOR_VALIDATION = 1 / 3
 _MOST_CHECKS, _MOST_PATCHES = 20, 16
+_TOLERANCE = 1.05
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -26,11 +27,12 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def fit_validation(
-    settings: Settings, case_seconds: Sequence[float], spent: float
+    settings: Settings, case_seconds: Sequence[float], spent: float, *, resumed: bool = False
 ) -> tuple[Settings, float, list[str]]:
     """Bounds the last validation to fit `--minutes`.
 
-    Returns the seconds to keep for it, and notes.
+    `spent` includes the one step that every run takes. Returns the seconds to keep for validation,
+    and notes.
     """
     assert settings.minutes is not None
     minutes, notes = settings.minutes, []
@@ -38,6 +40,7 @@ def fit_validation(
     cases = len(case_seconds[: settings.validate_cases])
     if (
         settings.validate_cases is None
+        and not resumed
         and cases > 1
         and sum(case_seconds) > _MOST_FOR_VALIDATION * left
     ):
@@ -51,10 +54,19 @@ def fit_validation(
     reserve = sum(case_seconds[:cases]) + _CLOSING_SECONDS
     if spent + reserve > 60 * minutes:
         notes.append(
-            f"The run cannot end within {minutes:g} minutes: {spent:.0f} s are spent and "
+            f"The run cannot end within {minutes:g} minutes: starting takes {spent:.0f} s and "
             f"validation needs about {reserve:.0f} s. Training is cut to the least possible."
         )
     return settings, reserve, notes
+
+
+def overrun_note(settings: Settings, seconds: float) -> str | None:
+    if not settings.minutes or seconds <= _TOLERANCE * 60 * settings.minutes:
+        return None
+    return (
+        f"The run took {seconds / 60:.1f} minutes, over its budget of {settings.minutes:g}. "
+        "--validate-cases bounds the time of scoring."
+    )
 
 
 def size_monitor(settings: Settings, expected_steps: int) -> Settings:

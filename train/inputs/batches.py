@@ -19,7 +19,9 @@ _LARGEST_POOL_MB = 16_000
 
 
 def default_pool_mb() -> int:
-    return min(_LARGEST_POOL_MB, machine.available_bytes() // 3_000_000)
+    """The pool's size sets the order of cases, so free memory has a say only when it is short."""
+    room = min(machine.total_bytes() // 4, machine.available_bytes() // 2)
+    return min(_LARGEST_POOL_MB, room // 1_000_000)
 
 
 def window_shape(augmenter: Augmenter, shards: Sequence[Shard]) -> Shape:

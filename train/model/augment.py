@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from prep.scans.grid import Shape, Spacing, as_shape
-from prep.voxels.resample import coarse_axis
+from prep.voxels.resample import ANISOTROPY, coarse_axis
 from train.model import intensity, warp
 from train.model.layers import Tensor
 from train.settings import Augmentation
@@ -54,8 +54,14 @@ class Augmenter:
 
     @property
     def _smooth_axes(self) -> list[int]:
-        """Thick slices are never mixed: they are turned, scaled and blurred within their plane."""
-        return [axis for axis in range(3) if axis != coarse_axis(self.spacing_mm)]
+        """Thick slices are never mixed: they are turned, scaled and blurred within their plane.
+
+        So is a thin slab, which any other turn would take out of the scan.
+        """
+        extent, flat = np.multiply(self.patch, self.spacing_mm), coarse_axis(self.spacing_mm)
+        if flat is None and ANISOTROPY * extent.min() < np.median(extent):
+            flat = int(extent.argmin())
+        return [axis for axis in range(3) if axis != flat]
 
     @property
     def reach(self) -> Shape:

@@ -50,9 +50,10 @@ def transferred(
     """`fresh` with an earlier run's weights. Channels and outputs are matched by name."""
     weights = {name: old.get(name, value) for name, value in fresh.items()}
     names, old_names = (
-        [channel.name for channel in one.plan.channels] for one in (config, old_config)
+        [channel.name.lower() for channel in one.plan.channels] for one in (config, old_config)
     )
-    if len(names) != len(old_names) or sorted(names) == sorted(old_names):
+    # As many channels under wholly other names are taken in order.
+    if len(names) != len(old_names) or set(names) & set(old_names):
         for name in (f"{layer}/kernel" for layer in image_layers(config.network)):
             # An unknown channel starts as the mean of the known ones, so edges are still found.
             start = np.repeat(old[name].mean(axis=3, keepdims=True), len(names), axis=3)
