@@ -126,7 +126,7 @@ def compare_voxels(options, raw, ours, theirs):
     subprocess.run(list(map(str, convert_command(raw, ours))), check=True, capture_output=True)
     storage, exported = Storage(), options.work / "peer-case.npz"
     shards = read_manifest(storage, str(ours)).shards
-    worst, differing, foreground, count = 0.0, 0, 0, 0
+    worst, differing, grown, foreground, count = 0.0, 0, 0, 0, 0
     for record in (record for shard in shards for record in read_shard(storage, str(ours), shard)):
         peer_case = theirs / "nnUNetPlans_3d_fullres" / record.case_id
         subprocess.run(
@@ -144,6 +144,7 @@ def compare_voxels(options, raw, ours, theirs):
             error = np.abs(record.image[..., index] - channel) / np.maximum(np.abs(channel), 1)
             worst = max(worst, float(error.max()))
         differing += np.count_nonzero(record.label != np.maximum(label, 0))
+        grown += np.count_nonzero((record.label > 0) & (label <= 0))
         foreground += np.count_nonzero(label > 0)
         count += 1
         if count == options.compare:
@@ -151,7 +152,7 @@ def compare_voxels(options, raw, ours, theirs):
     agreement = (
         f"voxels of {count} cases: largest error {worst:.2e} of the value or of 1 (float16 rounds "
         f"by up to {2**-11:.2e}); {differing:,} label voxels differ, of {foreground:,} in the "
-        "foreground"
+        f"foreground; {grown:,} of them are foreground only in ours"
     )
     return [*notes, agreement]
 
