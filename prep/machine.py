@@ -35,7 +35,7 @@ def available_bytes() -> int:
 
 def reuse_freed_memory() -> None:
     """glibc returns each large array to the system, and faulting in the next one's pages can take
-    as long as converting it. This is for commands only, as it holds for the whole process.
+    as long as working on it. This is for commands only, as it holds for the whole process.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.

@@ -153,6 +153,7 @@ def _patch(text: str) -> tuple[int, ...]:
 
 
 def _train(flags: dict[str, Any], started: float, *, preview: bool) -> int:
+    from prep.machine import reuse_freed_memory
     from train.inputs.data import open_data
     from train.settings import read_settings
 
@@ -160,6 +161,7 @@ def _train(flags: dict[str, Any], started: float, *, preview: bool) -> int:
     settings = read_settings(flags.pop("config", None), flags)
     data = open_data(data_path)
     data.training(settings.fold)
+    reuse_freed_memory()
     load_tensorflow()
     if preview:
         from train.fit.preview import write_preview

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
+from prep.machine import reuse_freed_memory
 from prep.records.example import encode_example
 from prep.records.tfrecord import write_records
 from train.device import find_device
@@ -95,6 +96,7 @@ def main():
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=15)
     options = parser.parse_args()
+    reuse_freed_memory()  # As `python -m train` does.
     # Each shard is listed ten times. The pipeline knows no difference, and inflates it anew each
     # time.
     brain = open_data(options.brain)

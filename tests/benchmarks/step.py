@@ -5,8 +5,8 @@
     python -m tests.benchmarks.step --size hippocampus --rounds 3 --peer OTHER_VENV/bin/python
 
 Each variant runs in a process of its own. Both sides take Dice plus cross-entropy and clip,
-without deep supervision, on a batch that is already on the device. PyTorch applies AdamW, and
-voxshard its default, Muon, which costs more.
+without deep supervision, on a batch that is already on the device. PyTorch applies AdamW.
+voxshard applies its default, Muon, which costs more, except in the variant that says AdamW.
 """
 
 import argparse
@@ -23,20 +23,24 @@ SIZES = {
     "tiny": {"patch": [8] * 3, "channels": 2, "classes": 2, "filters": 2, "stages": 2},
 }
 BATCH = 2
-# Name: (program, mixed precision, its own switch). PyTorch's compiler comes last, as it may take
-# longest.
+# Each has a program and its options. PyTorch's compiler comes last, as it may take longest.
 VARIANTS = {
-    "voxshard, mixed, augmented": ("step_keras", True, True),
-    "voxshard, mixed": ("step_keras", True, False),
-    "voxshard, float32": ("step_keras", False, False),
-    "PyTorch, mixed": ("step_torch", True, False),
-    "PyTorch, float32": ("step_torch", False, False),
-    "PyTorch, mixed, compiled": ("step_torch", True, True),
+    "voxshard, mixed, augmented": ("step_keras", "mixed", "augmented"),
+    "voxshard, mixed": ("step_keras", "mixed"),
+    "voxshard, float32": ("step_keras",),
+    "PyTorch, mixed": ("step_torch", "mixed"),
+    "PyTorch, float32": ("step_torch",),
+    "voxshard, mixed, AdamW": ("step_keras", "mixed", "adamw"),
+    "PyTorch, mixed, compiled": ("step_torch", "mixed", "compiled"),
 }
 RATIOS = {
     "mixed precision against float32": ("voxshard, mixed", ["voxshard, float32"]),
     "against PyTorch's best, mixed": (
         "voxshard, mixed",
+        ["PyTorch, mixed", "PyTorch, mixed, compiled"],
+    ),
+    "against PyTorch's best, mixed, both with AdamW": (
+        "voxshard, mixed, AdamW",
         ["PyTorch, mixed", "PyTorch, mixed, compiled"],
     ),
     "against PyTorch, float32": ("voxshard, float32", ["PyTorch, float32"]),
@@ -63,9 +67,10 @@ def measure(step, wait, seconds):
 
 
 def run_variant(name, options, seconds_left):
-    program, mixed, switch = VARIANTS[name]
+    program, *chosen = VARIANTS[name]
     python = options.peer if program == "step_torch" else sys.executable
-    task = SIZES[options.size] | {"mixed": mixed, "switch": switch, "seconds": options.seconds}
+    switches = {one: one in chosen for one in ("mixed", "augmented", "adamw", "compiled")}
+    task = SIZES[options.size] | switches | {"seconds": options.seconds}
     command = [python, "-m", f"tests.benchmarks.{program}", json.dumps(task)]
     try:
         done = subprocess.run(

@@ -7,6 +7,7 @@ import sys
 import keras
 import numpy as np
 
+from prep.machine import reuse_freed_memory
 from prep.planning.plan import Channel, Cohort, Label, Network, Plan, Suggested
 from tests.benchmarks.step import BATCH, measure
 from train.model.augment import Augmenter
@@ -40,6 +41,7 @@ def config_of(task, on_gpu):
         network=network,
         deep_supervision=False,
         augmentation=Augmentation(),
+        optimiser="adamw" if task["adamw"] else "muon",
         learning_rate=1e-3,
         weight_decay=0.05,
         mirror_axes=(0, 1, 2),
@@ -51,7 +53,10 @@ def batch_and_augmentation(task, config):
     augmenter = Augmenter(
         config.settings.augmentation, config.patch, (1, 1, 1), task["channels"], (0, 1, 2)
     )
-    window, random = augmenter.reach if task["switch"] else config.patch, np.random.default_rng(0)
+    window, random = (
+        augmenter.reach if task["augmented"] else config.patch,
+        np.random.default_rng(0),
+    )
     image = random.standard_normal((BATCH, *window, task["channels"]), np.float32).astype(
         np.float16
     )
@@ -66,7 +71,7 @@ def batch_and_augmentation(task, config):
             keras.ops.ones_like(label, "float32"),
         )
 
-    augment = augmenter.__call__ if task["switch"] else unchanged
+    augment = augmenter.__call__ if task["augmented"] else unchanged
     return keras.tree.map_structure(keras.ops.convert_to_tensor, batch), augment
 
 
@@ -126,6 +131,7 @@ def on_jax(task):
 
 
 if __name__ == "__main__":
+    reuse_freed_memory()  # As `python -m train` does.
     backend = keras.backend.backend()
     result, model, config, device, peak = {"tensorflow": on_tensorflow, "jax": on_jax}[backend](
         json.loads(sys.argv[1])

@@ -30,7 +30,7 @@ def run(task, layout):
     loss_of = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)
     optimiser = torch.optim.AdamW(model.parameters(), 1e-3, fused=device == "cuda")
     scaler = torch.amp.GradScaler(device, enabled=task["mixed"] and device == "cuda")
-    forward = torch.compile(model) if task["switch"] else model
+    forward = torch.compile(model) if task["compiled"] else model
 
     def step():
         optimiser.zero_grad()
@@ -68,7 +68,7 @@ if __name__ == "__main__":
     # cheap.
     layouts = (
         [torch.channels_last_3d]
-        if task["switch"]
+        if task["compiled"]
         else [torch.channels_last_3d, torch.contiguous_format]
     )
     print(
