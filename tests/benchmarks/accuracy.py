@@ -35,6 +35,7 @@ class Run(NamedTuple):
 
 
 CHANGES = {
+    "nothing": {},
     "AdamW": {"optimiser": "adamw"},
     "the full network": {"architecture": "full"},
     "a batch of 4": {"batch_size": 4},
