@@ -58,7 +58,10 @@ def contents(data):
 
 def start(source, data, *flags):
     arguments = command("prep", "--input", source, "--output", data, *flags)
+    # A shell's background jobs ignore Ctrl-C, and their children inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     job = psutil.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
+    signal.signal(signal.SIGINT, before)
     while not list(data.glob("shards/*.gz")):
         assert job.poll() is None, job.stderr.read()
         time.sleep(0.002)
