@@ -12,6 +12,7 @@ import tensorflow as tf
 from prep.findings import UsageError
 from prep.scans.grid import as_shape
 from prep.storage import Storage
+from train.convolution import take_gradients_by_planes
 from train.device import find_device
 from train.fit.sizes import network_for
 from train.inputs.batches import plain_patches
@@ -85,7 +86,11 @@ def build_unet(
     network = network_for(plan, patch or plan.suggested.patch)
     network = msgspec.structs.replace(network, filters=filters or network.filters)
     classes = len(targets_of(plan, None, {}).labels)
-    return unet(network, len(plan.channels), classes, find_device().precision(precision), seed)
+    device = find_device()
+    model = unet(network, len(plan.channels), classes, device.precision(precision), seed)
+    if device.gradients_by_planes:
+        take_gradients_by_planes(model)
+    return model
 
 
 def load_model(run: Path, *, precision: str = "float32") -> keras.Model:

@@ -23,6 +23,8 @@ class Device:
     is_gpu: bool
     memory_bytes: int
     auto_precision: str
+    # See train/convolution.py.
+    gradients_by_planes: bool = False
 
     def precision(self, requested: str) -> str:
         return self.auto_precision if requested == "auto" else requested
@@ -44,13 +46,15 @@ def find_device() -> Device:
             auto_precision="mixed_float16" if fast else "float32",
         )
     # float16 is many times slower than float32 on a processor, and so is emulated bfloat16.
-    precision = "mixed_bfloat16" if _processor_has_bfloat16() else "float32"
+    flags = _processor_flags()
+    precision = "mixed_bfloat16" if flags & {"avx512_bf16", "amx_bf16"} else "float32"
     return Device(
         f"CPU, {machine.cores()} cores",
         ("/device:CPU:0",),
         False,
         machine.available_bytes(),
         precision,
+        gradients_by_planes="sse2" in flags and "avx512f" not in flags,
     )
 
 
@@ -83,7 +87,7 @@ def _nvidia_card() -> str | None:
     return None
 
 
-def _processor_has_bfloat16() -> bool:
+def _processor_flags() -> set[str]:
     with suppress(OSError):
-        return bool({"avx512_bf16", "amx_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
-    return False
+        return set(Path("/proc/cpuinfo").read_text().split())
+    return set()

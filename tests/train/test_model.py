@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from prep.planning.network import design_network
 from train import DiceCrossEntropy
+from train.convolution import take_gradients_by_planes
 from train.fusion import _norm_activate
 from train.model.layers import norm_activate
 from train.model.loss import sample_losses, supervised_losses
@@ -125,3 +126,34 @@ def test_fused_normalisation_has_the_plain_ones_values_and_gradients():
         results.append([output, *tape.gradient(output, inputs, tf.constant(upstream))])
     for plain, fused in zip(*results, strict=True):
         np.testing.assert_allclose(fused, plain, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("network", "precision", "static", "tolerance"),
+    [
+        (NETWORK, "float32", True, 1e-3),
+        (LIGHT, "float32", False, 1e-3),
+        (LIGHT, "mixed_bfloat16", True, 0.1),
+        (LIGHT, "mixed_float16", True, 0.1),
+    ],
+)
+def test_gradients_by_planes_equal_the_plain_ones(network, precision, static, tolerance):
+    image = np.random.default_rng(0).normal(size=(2, 17, 15, 7, 2)).astype(np.float32)
+    spec = tf.TensorSpec(image.shape if static else [None] * 4 + [2])
+
+    def traced(model):
+        @tf.function(input_signature=[spec], autograph=False)
+        def gradients(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.sin(model(x)))
+            return tape.gradient(loss, model.trainable_variables)
+
+        operations = {op.type for op in gradients.get_concrete_function().graph.get_operations()}
+        return np.concatenate([np.ravel(one) for one in gradients(image)]), operations
+
+    model = unet(network, 2, 3, precision)
+    plain, usual_operations = traced(model)
+    take_gradients_by_planes(model)
+    found, operations = traced(model)
+    assert "Conv3DBackpropFilterV2" in usual_operations - operations
+    assert np.linalg.norm(found - plain) < tolerance * np.linalg.norm(plain)

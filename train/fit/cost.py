@@ -8,6 +8,7 @@ import tensorflow as tf
 from prep.planning.network import total_stride
 from prep.planning.plan import Network
 from prep.scans.grid import Shape
+from train.convolution import convolve
 from train.device import Device
 from train.fit.timing import seconds_of
 
@@ -65,7 +66,10 @@ def work_per_second(device: Device, precision: str) -> float:
     def probe(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             tape.watch([x, kernel])
-            y = tf.nn.conv3d(x, kernel, [1] * 5, "SAME")
+            if device.gradients_by_planes:
+                y = convolve(x, kernel, (1, 1, 1))
+            else:
+                y = tf.nn.conv3d(x, kernel, [1] * 5, "SAME")
         return sum(map(tf.reduce_max, tape.gradient(y, [x, kernel], y)))
 
     with tf.device(device.names[0]):

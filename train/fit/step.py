@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from train.convolution import take_gradients_by_planes
 from train.device import Device
 from train.fusion import compiled, fuse_normalisation
 from train.inputs.patches import Window
@@ -107,9 +108,14 @@ class Trainer:
         model = model_of(self._config, settings.precision)
         if not self._device.is_gpu:
             fuse_normalisation(model)
-        if not settings.deep_supervision:
-            return model, model, [(1, 1, 1)]
-        return model, *with_deep_supervision(model, self._config.network, settings.seed)
+        supervised, strides = (
+            with_deep_supervision(model, self._config.network, settings.seed)
+            if settings.deep_supervision
+            else (model, [(1, 1, 1)])
+        )
+        if self._device.gradients_by_planes:
+            take_gradients_by_planes(supervised)
+        return model, supervised, strides
 
     def _batch_loss(self, label: Any, levels: list[Any], weight: Any) -> Any:
         losses = supervised_losses(
