@@ -108,11 +108,10 @@ class Trainer:
         model = model_of(self._config, settings.precision)
         if not self._device.is_gpu:
             fuse_normalisation(model)
-        supervised, strides = (
-            with_deep_supervision(model, self._config.network, settings.seed)
-            if settings.deep_supervision
-            else (model, [(1, 1, 1)])
-        )
+        if settings.deep_supervision:
+            supervised, strides = with_deep_supervision(model, self._config.network, settings.seed)
+        else:
+            supervised, strides = model, [(1, 1, 1)]
         if self._device.gradients_by_planes:
             take_gradients_by_planes(supervised)
         return model, supervised, strides
