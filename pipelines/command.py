@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return demo.main(arguments)
     commands = _MAIN | prep.cli.COMMANDS | train.cli.COMMANDS
     asked = command in ("-h", "--help")
-    lines = [f"  {name:9}{text}" for name, text in commands.items()]
+    lines = [f"  {name:16}{text}" for name, text in commands.items()]
     print(
         "usage: voxshard COMMAND [--help]\n",
         *lines,

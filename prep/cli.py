@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from prep.console import (
+    add_max_rejected,
     add_source_arguments,
     at_least,
     comma_list,
@@ -82,13 +83,7 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
         metavar="FILE",
         help='JSON such as {"1": "liver", "2": "tumour"}; default: the values in the masks',
     )
-    add(
-        "--max-rejected",
-        type=at_least(0),
-        default=0,
-        metavar="N",
-        help="exit with 3 if more cases are rejected; default: 0",
-    )
+    add_max_rejected(parser)
     add(
         "--drop-columns",
         type=comma_list,

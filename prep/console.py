@@ -78,6 +78,16 @@ def comma_list(text: str) -> tuple[str, ...]:
     return tuple(part.strip() for part in text.split(",") if part.strip())
 
 
+def add_max_rejected(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-rejected",
+        type=at_least(0),
+        default=0,
+        metavar="N",
+        help="exit with 3 if more cases are rejected; default: 0",
+    )
+
+
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading SOURCE")
     group.add_argument(

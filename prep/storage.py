@@ -83,6 +83,12 @@ class Storage:
         with suppress(FileNotFoundError):
             os.remove(path)
 
+    def delete_partial_files(self, folder: str) -> None:
+        """What `create` left when its process was killed. Nobody may be writing there."""
+        for name in self.list(folder).files:
+            if name.startswith(".") and name.endswith(PARTIAL):
+                self.delete(os.path.join(folder, name))
+
 
 def read_text(storage: Storage, path: str) -> str:
     if not storage.is_file(path):

@@ -1,8 +1,10 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 from train.startup import prefer_onednn
 
@@ -20,3 +22,15 @@ def real_data():
     if not os.environ.get("VOXSHARD_TEST_DATA"):
         pytest.skip("VOXSHARD_TEST_DATA does not name the folder of public scans")
     return Path(os.environ["VOXSHARD_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="module")
+def page():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("no chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program, args=["--disable-background-networking"]
+        )
+        yield browser.new_page(offline=True)
+        browser.close()

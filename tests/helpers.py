@@ -113,9 +113,13 @@ def folds(data):
     }
 
 
-def findings(data):
-    with open(data / "findings.csv", newline="", encoding="utf-8-sig") as file:
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
+
+
+def findings(data):
+    return read_csv(data / "findings.csv")
 
 
 def survey(images, label, **settings):

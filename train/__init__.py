@@ -7,9 +7,11 @@ if TYPE_CHECKING:
     from train.api import build_unet, check_shapes, load_dataset, load_model
     from train.model.loss import DiceCrossEntropy
     from train.model.shapes import ShapeError
+    from train.predict.segmenter import Segmenter
 
 __all__ = [
     "DiceCrossEntropy",
+    "Segmenter",
     "ShapeError",
     "build_unet",
     "check_shapes",
@@ -17,7 +19,11 @@ __all__ = [
     "load_model",
 ]
 
-_HOMES = {"DiceCrossEntropy": "train.model.loss", "ShapeError": "train.model.shapes"}
+_HOMES = {
+    "DiceCrossEntropy": "train.model.loss",
+    "ShapeError": "train.model.shapes",
+    "Segmenter": "train.predict.segmenter",
+}
 
 
 def __getattr__(name: str) -> Any:

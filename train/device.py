@@ -3,6 +3,7 @@
 import glob
 import shutil
 import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,13 +59,14 @@ def find_device() -> Device:
     )
 
 
-def unusable_card_warning(device: Device) -> str | None:
-    if device.is_gpu or not (card := _nvidia_card()):
-        return None
-    return (
-        f"{card} is present, but TensorFlow cannot use it, so this runs on the CPU. Install CUDA's "
-        "libraries with pip install '.[gpu]', and check the driver and CUDA_VISIBLE_DEVICES."
-    )
+def warn_of_unusable_card(device: Device) -> None:
+    if not device.is_gpu and (card := _nvidia_card()):
+        print(
+            f"warning: {card} is present, but TensorFlow cannot use it, so this runs on the CPU. "
+            "Install CUDA's libraries with pip install '.[gpu]', and check the driver and "
+            "CUDA_VISIBLE_DEVICES.",
+            file=sys.stderr,
+        )
 
 
 def _nvidia_card() -> str | None:

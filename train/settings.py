@@ -1,7 +1,7 @@
 """Every setting of a run. docs/training.md explains each one."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -15,6 +15,7 @@ Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Range = tuple[Positive, Positive]
 Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
+PRECISIONS = get_args(Precision)
 SCHEDULE_PARTS = 50
 USUAL_FOREGROUND_SHARE = 1 / 3
 

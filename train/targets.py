@@ -47,6 +47,13 @@ class Targets:
             return None
         return [[int(value in region) for region in self.regions.values()] for value in self.values]
 
+    def values_of(self, classes: np.ndarray) -> np.ndarray:
+        """The user's own values, in the smallest type that holds them all."""
+        values = self.values
+        if values == tuple(range(len(values))):
+            return classes
+        return np.array(values, np.min_scalar_type(max(values)))[classes]
+
     def class_scores(self, logits: np.ndarray) -> np.ndarray:
         """With regions, a class's log-likelihood is the sum of their logits, up to a constant."""
         return (

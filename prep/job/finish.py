@@ -12,7 +12,8 @@ from prep.planning.decide import Decision, Standing
 from prep.planning.plan import FORMAT_VERSION, PLAN_FILE, Plan
 from prep.records.manifest import MANIFEST_FILE, Manifest, Rejected, Shard
 from prep.records.tfrecord import COMPRESSION
-from prep.report.page import FINDINGS_FILE, REPORT_FILE, findings_csv, render_report
+from prep.report.page import REPORT_FILE, render_report
+from prep.report.text import FINDINGS_FILE, findings_csv
 from prep.sources.case import Description
 from prep.storage import write_json
 

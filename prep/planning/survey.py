@@ -82,7 +82,7 @@ def _survey(case: LoadedCase, settings: SurveySettings) -> Survey:
         shape=case.grid.shape,
         cropped_shape=case.grid.cropped(case.box).shape,
         spacing_mm=case.grid.spacing_mm,
-        voxel_ml=abs(float(np.linalg.det(case.grid.affine))) / 1000,
+        voxel_ml=case.grid.voxel_ml,
         obliquity_degrees=round(case.grid.obliquity_degrees, 1),
         intensities=intensities,
         labels=labels,

@@ -15,7 +15,7 @@ from prep.records.record import Record, decode_record
 from prep.records.shard import sha256_of
 from prep.records.tfrecord import DamagedShard, read_records
 from prep.scans.write import nifti_image, save
-from prep.storage import PARTIAL, Storage
+from prep.storage import Storage
 
 
 @contextmanager
@@ -40,9 +40,7 @@ def exclusive(data: str) -> Iterator[None]:
 def remove_partial_files(storage: Storage, data: str) -> None:
     """Call under `exclusive`: any half-written file is then a dead job's."""
     for folder in (data, os.path.join(data, SHARD_FOLDER), os.path.join(data, CACHE_FOLDER)):
-        for name in storage.list(folder).files:
-            if name.startswith(".") and name.endswith(PARTIAL):
-                storage.delete(os.path.join(folder, name))
+        storage.delete_partial_files(folder)
 
 
 def shard_error(data: str, shard: Shard, cause: str) -> UsageError:

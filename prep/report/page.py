@@ -1,16 +1,11 @@
 """`report.html` and `findings.csv`. The page is one file, with no script and no link outside."""
 
 import base64
-import csv
-import io
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib import resources
 
-import jinja2
-
-from prep.findings import Finding, counted, times
+from prep.findings import Finding, times
 from prep.planning.decide import Decision
 from prep.planning.plan import Plan
 from prep.planning.shards import Member
@@ -18,11 +13,11 @@ from prep.planning.survey import Summary
 from prep.report.charts import Distribution, distribution
 from prep.report.outliers import UNUSUAL, oddness
 from prep.report.pictures import colour
+from prep.report.text import FINDINGS_FILE, html_text
 from prep.sources.case import Description
 from prep.sources.splits import TRAIN_ONLY
 
 REPORT_FILE = "report.html"
-FINDINGS_FILE = "findings.csv"
 _ROWS_PER_KIND = 200
 _THUMBNAILS = 96
 
@@ -33,25 +28,6 @@ class Thumbnail:
     flag: str
     caption: str
     jpeg_base64: str
-
-
-def csv_text(rows: Sequence[Sequence[object]]) -> bytes:
-    """With a BOM, which spreadsheets need for UTF-8, and no text that runs as a formula."""
-    text = io.StringIO()
-    for row in rows:
-        risky = ("=", "+", "-", "@", "\t", "\r")
-        csv.writer(text).writerow(
-            f"'{c}" if isinstance(c, str) and c.startswith(risky) else c for c in row
-        )
-    return text.getvalue().encode("utf-8-sig")
-
-
-def findings_csv(findings: Sequence[Finding]) -> bytes:
-    rows = [
-        ("rejected" if f.rejects else "warning", f.case, f.code, f.cause, f.remedy, f.file)
-        for f in findings
-    ]
-    return csv_text([("severity", "case", "code", "cause", "remedy", "file"), *rows])
 
 
 def plan_rows(plan: Plan) -> list[tuple[str, str, str]]:
@@ -90,7 +66,6 @@ def render_report(
         "kinds": list(kinds.values()),
         "rows_per_kind": _ROWS_PER_KIND,
         "findings_file": FINDINGS_FILE,
-        "counted": counted,
         "plan": plan,
     }
     if plan is not None and members:
@@ -102,9 +77,7 @@ def render_report(
             "plan_rows": plan_rows(plan),
             "thumbnails": _thumbnails(members, summaries, findings, plan, thumbnail_of),
         }
-    template = resources.files("prep.report").joinpath("report.html.jinja").read_text("utf-8")
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(template).render(context).encode()
+    return html_text("prep.report", "report.html.jinja", context)
 
 
 def _distributions(summaries: list[Summary], plan: Plan) -> dict[str, list[Distribution]]:

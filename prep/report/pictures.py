@@ -5,7 +5,8 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
+from scipy import ndimage
 
 from prep.scans.grid import Spacing, as_shape, bounding_box
 
@@ -46,10 +47,12 @@ def three_views(
     spacing_mm: Spacing,
     pixels: int,
     point: tuple[int, int, int] | None = None,
+    over: Sequence[np.ndarray] = (),
 ) -> Image.Image:
     """The axial, coronal and sagittal slice through a point of an RAS volume, side by side.
 
-    The patient's right is on the right, as is the front in the sagittal view.
+    The patient's right is on the right, as is the front in the sagittal view. `over` has further
+    volumes of classes, drawn on top.
     """
     point = point or busiest_point(classes)
     cuts = [tuple(point[a] if a == axis else slice(None) for a in range(3)) for axis in (2, 1, 0)]
@@ -68,12 +71,17 @@ def three_views(
         width, height = (side for other, side in enumerate(sides) if other != axis)
         grey = (np.clip((plane - low) / (high - low or 1), 0, 1) * 255).astype(np.uint8)
         view = _upright(grey).resize((width, height), Image.Resampling.BILINEAR).convert("RGB")
-        marks = _upright(classes[cut].astype(np.uint8)).resize(
-            (width, height), Image.Resampling.NEAREST
-        )
-        opacity = Image.fromarray(_opacity(np.asarray(marks)))
-        marks.putpalette(palette)
-        view.paste(marks.convert("RGB"), mask=opacity)
+        for layer, volume in enumerate((classes, *over)):
+            marks = _upright(volume[cut].astype(np.uint8)).resize(
+                (width, height), Image.Resampling.NEAREST
+            )
+            opacity = _opacity(np.asarray(marks), fill=0 if over else 50)
+            if over and not layer:
+                # Wider, so that it still shows where another outline lies on it.
+                opacity = ndimage.maximum_filter(opacity, 3)
+                marks = marks.filter(ImageFilter.MaxFilter(3))
+            marks.putpalette(palette)
+            view.paste(marks.convert("RGB"), mask=Image.fromarray(opacity))
         sheet.paste(view, (index * pixels + (pixels - width) // 2, (pixels - height) // 2))
     return sheet
 
@@ -81,10 +89,12 @@ def three_views(
 def case_thumbnail(
     image: np.ndarray, classes: np.ndarray, values: Sequence[int], spacing_mm: Spacing
 ) -> bytes:
+    return jpeg_of(three_views(image, classes, values, spacing_mm, _THUMBNAIL_PIXELS))
+
+
+def jpeg_of(picture: Image.Image) -> bytes:
     content = io.BytesIO()
-    three_views(image, classes, values, spacing_mm, _THUMBNAIL_PIXELS).save(
-        content, "JPEG", quality=80, subsampling=0
-    )
+    picture.save(content, "JPEG", quality=80, subsampling=0)
     return content.getvalue()
 
 
@@ -96,11 +106,11 @@ def _upright(plane: np.ndarray) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(plane.T[::-1]))
 
 
-def _opacity(marks: np.ndarray) -> np.ndarray:
+def _opacity(marks: np.ndarray, fill: int) -> np.ndarray:
     """A solid outline and a faint fill, which leaves the anatomy visible."""
     edge = np.zeros(marks.shape, bool)
     for ahead, behind in ((np.s_[1:], np.s_[:-1]), (np.s_[:, 1:], np.s_[:, :-1])):
         differs = marks[ahead] != marks[behind]
         edge[ahead] |= differs
         edge[behind] |= differs
-    return (marks != 0) * (edge * np.uint8(205) + np.uint8(50))
+    return (marks != 0) * (edge * np.uint8(255 - fill) + np.uint8(fill))

@@ -36,7 +36,10 @@ class Orientation:
         return np.flip(voxels.transpose(self.axes), self.flipped)
 
     def undo(self, voxels: np.ndarray) -> np.ndarray:
-        return np.flip(voxels, self.flipped).transpose(np.argsort(self.axes))
+        """Channels stay last."""
+        return np.flip(voxels, self.flipped).transpose(
+            *np.argsort(self.axes), *range(3, voxels.ndim)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +64,10 @@ class Grid:
     @cached_property
     def directions(self) -> np.ndarray:
         return self.affine[:3, :3] / np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.affine))) / 1000
 
     @property
     def obliquity_degrees(self) -> float:
@@ -107,6 +114,9 @@ class Grid:
             affine[:, 3] += affine[:, axis] * (shape[axis] - 1)
             affine[:, axis] *= -1
         return Grid(shape, affine)
+
+    def in_ras_order(self) -> "Grid":
+        return self.reoriented(self.orientation_to())
 
     def cropped(self, box: Box) -> "Grid":
         affine = self.affine.copy()

@@ -58,14 +58,14 @@ class OpenCase:
 
     def load(self, declared_labels: Collection[int] | None = None) -> LoadedCase:
         warnings = list(self.warnings)
-        mask = self._load_mask(declared_labels)
+        mask = self.load_mask(declared_labels)
         channels = [channel for image in self.images for channel in _read_channels(image, warnings)]
         box = _content_box(channels)
         for index in range(len(channels)):  # In place, so that each uncropped array is freed.
             channels[index] = np.asfortranarray(channels[index][box], np.float32)
         return LoadedCase(channels, self.grid, box, mask, tuple(warnings))
 
-    def _load_mask(self, declared: Collection[int] | None) -> Mask | None:
+    def load_mask(self, declared: Collection[int] | None) -> Mask | None:
         if self.mask is None:
             return None
         scan = self.mask.scan
@@ -93,10 +93,12 @@ def faults_as_bad_case(path: str) -> Iterator[None]:
         ) from error
 
 
-def open_case(images: Sequence[str], label: str | None = None, *, align: bool = False) -> OpenCase:
-    scans = [open_scan(path) for path in images]
+def open_case(
+    images: Sequence[str | Scan], label: str | None = None, *, align: bool = False
+) -> OpenCase:
+    scans = [one if isinstance(one, Scan) else open_scan(one) for one in images]
     first = scans[0]
-    grid = first.grid.reoriented(first.grid.orientation_to())
+    grid = first.grid.in_ras_order()
     channels = sum(scan.channels for scan in scans)
     check_size(grid.shape, channels, "the case is", "Crop or downsample the scans.", first.path)
     roles = [f"channel in file {number + 1}" for number in range(len(scans))]

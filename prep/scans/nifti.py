@@ -55,6 +55,30 @@ def open_with_nibabel(path: str) -> Scan:
         raise BadCase("bad-header", f"the header is invalid: {error}", EXPORT_AGAIN, path) from None
 
 
+def scan_of_image(image: Any) -> Scan:
+    """A nibabel image, under the same checks as a file."""
+    path = image.get_filename() or "an image in memory"
+    shape, channels = split_axes(image.shape, path)
+    _check_scalar(image.dataobj.dtype, path)
+
+    def read() -> np.ndarray:
+        # A copy, because loading works in place.
+        return np.asarray(image.dataobj).copy("F").reshape(*shape, channels, order="F")
+
+    # A new image, which brings its own copy of the header in line with the affine.
+    header = type(image)(image.dataobj, image.affine, image.header).header
+    if isinstance(header, nibabel.Nifti1Header):
+        grid, warnings = _nifti_grid(header, shape, path)
+        return Scan(path, grid, channels, read, warnings, header)
+    affine = header.get_best_affine() if image.affine is None else image.affine
+    return Scan(path, checked_grid(shape, affine, path), channels, read)
+
+
+def _check_scalar(dtype: np.dtype, path: str) -> None:
+    if dtype.kind not in "iuf":
+        raise not_scalar("RGB" if dtype.names else "complex" if dtype.kind == "c" else "bits", path)
+
+
 def _parse(start: bytes, is_pair: bool, path: str) -> Any:
     kinds: list[Any] = [nibabel.Nifti1Header, nibabel.Nifti2Header]
     for kind in [*kinds, Spm2AnalyzeHeader] if is_pair else kinds:
@@ -81,8 +105,7 @@ def _reader(
     path: str, header: Any, offset: int, shape: Shape, channels: int
 ) -> Callable[[], np.ndarray]:
     dtype = header.get_data_dtype()
-    if dtype.kind not in "iuf":
-        raise not_scalar("RGB" if dtype.names else "complex" if dtype.kind == "c" else "bits", path)
+    _check_scalar(dtype, path)
     slope, intercept = header.get_slope_inter()
 
     def read() -> np.ndarray:

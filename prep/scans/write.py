@@ -48,4 +48,8 @@ def mask_image(ras_values: np.ndarray, scan: Scan) -> nibabel.Nifti1Image:
 
 
 def save(storage: Storage, path: str, image: nibabel.Nifti1Image) -> None:
-    storage.write(path, igzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
+    with (
+        storage.create(path) as file,
+        igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
+    ):
+        image.to_stream(packed)

@@ -50,6 +50,8 @@ class ListingOptions(msgspec.Struct, frozen=True):
     output: str = ""
     # Set for prediction: the model's channel count. Masks are then optional.
     predict_channels: int | None = None
+    # Set for evaluation. Images are then optional.
+    scoring: bool = False
 
     @property
     def needs_labels(self) -> bool:

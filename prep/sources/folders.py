@@ -152,7 +152,7 @@ def _case(
             fault = lacking(
                 what, "Add the file, or move the folder out of the source.", folder.path
             )
-            return Case(folder.id, (), fault=fault)
+            return Case(folder.id, (), masks[0] if len(masks) == 1 else None, fault=fault)
         if len(found) > 1:
             cause = f"several files could be the {what}: {some(map(os.path.basename, found))}"
             remedy = "Remove one, or narrow --image-pattern and --label-pattern."

@@ -28,14 +28,14 @@ Row = dict[str, str]
 
 
 def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
-    columns, rows, delimiter = _read(read_text(storage, path), path)
+    columns, rows, delimiter = _read(read_text(storage, path), path, options.scoring)
     dropped = [_column_name(name) for name in options.drop_columns]
     if unknown := [name for name in dropped if name not in columns]:
         raise UsageError(
             f"--drop-columns names {some(unknown)}, but {path} has {some(columns, 20)}."
         )
     images = [name for name in columns if _is_image(name) and name not in dropped]
-    if not images:
+    if not images and not options.scoring:
         raise UsageError(f"--drop-columns leaves {path} with no image column. Keep one.")
     if "image" in images and len(images) > 1:
         raise UsageError(
@@ -84,7 +84,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, [cell.strip() for cell in cells]
 
 
-def _read(text: str, path: str) -> tuple[list[str], dict[int, Row], str]:
+def _read(text: str, path: str, scoring: bool) -> tuple[list[str], dict[int, Row], str]:
     """The columns, the rows by line number, and the delimiter.
 
     Titles above the header are skipped.
@@ -93,7 +93,7 @@ def _read(text: str, path: str) -> tuple[list[str], dict[int, Row], str]:
     for start, line in enumerate(lines[:100]):
         for delimiter in ",;\t|":
             header = [_column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
-            if "case" in header and any(map(_is_image, header)):
+            if "case" in header and (scoring or any(map(_is_image, header))):
                 try:
                     records = [
                         (start + n, cells)
@@ -104,8 +104,9 @@ def _read(text: str, path: str) -> tuple[list[str], dict[int, Row], str]:
                         f"{path} is not valid CSV: {error}. Look for a stray quote."
                     ) from None
                 return *_rows(records, path), delimiter
+    needed = "label" if scoring else "image (or image_<channel>)"
     raise UsageError(
-        f"{path} has no header row with the columns case and image (or image_<channel>). "
+        f"{path} has no header row with the columns case and {needed}. "
         f"It starts with: {text[:80].strip()!r}"
     )
 
@@ -134,17 +135,15 @@ def _resolved(cell: str, path: str) -> str:
 def _case(row: Row, line: int, images: list[str], kept: list[str], path: str) -> Case:
     if not row["case"]:
         raise UsageError(f"{path}, line {line}: the case cell is empty. Give the case an id.")
-    if empty := [name for name in images if not row[name]]:
-        return Case(
-            row["case"], (), fault=lacking(some(empty), f"Fill the cell on line {line}.", path)
-        )
+    empty = [name for name in images if not row[name]]
     return Case(
         id=row["case"],
-        images=tuple(_resolved(row[name], path) for name in images),
+        images=() if empty else tuple(_resolved(row[name], path) for name in images),
         label=_resolved(row["label"], path) if row.get("label") else None,
         patient=row.get("patient") or None,
         fold=_fold(row.get("fold", ""), line, path),
         covariates={name: row[name] for name in kept},
+        fault=lacking(some(empty), f"Fill the cell on line {line}.", path) if empty else None,
     )
 
 

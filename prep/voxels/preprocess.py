@@ -1,4 +1,4 @@
-"""The one path from a loaded case to network input, and its inverse for masks.
+"""The one path from a loaded case to network input.
 
 Conversion and prediction both call `preprocess`, so a model never meets other voxels than those
 it was trained on.
@@ -12,14 +12,13 @@ import numpy as np
 from prep.findings import BadCase, counted, times
 from prep.limits import check_size
 from prep.planning.plan import Plan
-from prep.scans.grid import Box, Grid, Shape, Spacing
+from prep.scans.grid import Grid, Shape, Spacing
 from prep.scans.load import LoadedCase
 from prep.voxels.normalise import normalise
 from prep.voxels.resample import (
     coarse_axis,
     resample_classes,
     resample_image,
-    resample_linear,
     resampled_shape,
 )
 
@@ -72,22 +71,6 @@ def preprocess(case: LoadedCase, plan: Plan) -> Prepared:
         classes = case.mask.as_classes_of(plan.label_values)[case.box]
         label = row_major(resample_classes(classes, shape, coarse))
     return Prepared(image, label, cropped.resized(shape))
-
-
-def restore_classes(scores: np.ndarray, grid: Grid, box: Box, plan: Plan) -> np.ndarray:
-    """The best class of each voxel of `grid`, from X × Y × Z × classes scores on the stored grid.
-
-    One class is resampled at a time, so memory does not grow with their number.
-    """
-    cropped = grid.cropped(box)
-    coarse = coarse_axis(cropped.spacing_mm, plan.spacing_mm)
-    classes = np.zeros(grid.shape, np.uint8, order="F")
-    best = np.full(cropped.shape, -np.inf, np.float32, order="F")
-    for number in range(scores.shape[3]):
-        score = resample_linear(np.asfortranarray(scores[..., number]), cropped.shape, coarse)
-        np.copyto(classes[box], number, where=score > best)
-        np.maximum(best, score, out=best)
-    return classes
 
 
 def row_major(voxels: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ That gives the values of `ndimage.zoom(grid_mode=True, mode="nearest")` at BLAS'
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -48,10 +48,35 @@ def resample_image(voxels: np.ndarray, shape: Shape, coarse: int | None) -> np.n
     return voxels
 
 
-def resample_linear(voxels: np.ndarray, shape: Shape, coarse: int | None) -> np.ndarray:
-    if voxels.shape == shape:
-        return voxels
-    return _through(voxels, dict(enumerate(_linear_weights(voxels.shape, shape, coarse))))
+def resample_planes(
+    planes: Iterable[np.ndarray], old: Shape, new: Shape, coarse: int | None, axis: int
+) -> Iterator[np.ndarray]:
+    """Linear resampling of a volume that comes plane by plane along `axis`, channels last.
+
+    Only two planes are held, so memory does not grow with the volume's length.
+    """
+    weights = _linear_weights(old, new, coarse)
+    across = weights.pop(axis)
+    within = [(2 - n, matrix) for n, matrix in enumerate(weights) if len(matrix) != matrix.shape[1]]
+    source = enumerate(planes)
+    held: dict[int, np.ndarray] = {}
+    for row in across:
+        used = np.flatnonzero(row).tolist()
+        held = {index: plane for index, plane in held.items() if index in used}
+        while used[-1] not in held:
+            index, plane = next(source)
+            if index in used:
+                for place, matrix in reversed(within):
+                    plane = _along(plane.T, matrix, place).T
+                held[index] = plane
+        first, last = used[0], used[-1]
+        if first == last:
+            yield held[first]
+        else:
+            between = held[last] - held[first]
+            between *= row[last]
+            between += held[first]
+            yield between
 
 
 def resample_classes(classes: np.ndarray, shape: Shape, coarse: int | None) -> np.ndarray:

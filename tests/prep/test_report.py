@@ -1,8 +1,4 @@
-import shutil
-
 import numpy as np
-import pytest
-from playwright.sync_api import sync_playwright
 
 from prep.findings import Finding
 from prep.planning.decide import Standing, decide
@@ -12,18 +8,6 @@ from prep.report.pictures import case_thumbnail, colour, three_views
 from prep.sources.case import Description
 from tests.helpers import add_case, cohort, convert, findings, volumes
 from tests.prep.summaries import surveyed
-
-
-@pytest.fixture(scope="module")
-def page():
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("no chromium on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=program, args=["--disable-background-networking"]
-        )
-        yield browser.new_page(offline=True)
-        browser.close()
 
 
 def test_the_report_works_offline_and_keeps_ids_as_text(tmp_path, page):

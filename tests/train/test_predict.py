@@ -1,24 +1,44 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+
 import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
+from scipy.spatial.transform import Rotation
+from scipy.special import softmax
 
+import train.cli
+from prep import UsageError
 from prep.planning.plan import Label
+from prep.scans.grid import Grid, whole
+from prep.storage import Storage
 from tests.helpers import (
     AFFINE,
     ORIENTATIONS,
     add_case,
+    command,
     convert,
+    read_csv,
     read_json,
     save,
     volumes,
     write_csv,
 )
+from tests.train import runs
 from tests.train.runs import TINY, predict, run_train
-from train import load_model
-from train.predict.windows import gaussian, slide
+from train import Segmenter, load_model
+from train.device import find_device
+from train.model.weights import model_of, set_weights
+from train.predict.predictor import Predictor
+from train.predict.windows import slide
+from train.run_folder import read_config
 from train.score.dice import confusion_matrix, score_case, summarise
 from train.targets import UNLABELLED, Targets
 
@@ -29,20 +49,26 @@ def voxels(path):
     return np.asarray(nibabel.load(path).dataobj)
 
 
-@given(sizes, sizes)
-def test_windows_cover_every_voxel_in_its_place(shape, patch):
+@given(sizes, sizes, st.integers(0, 2))
+def test_windows_cover_every_voxel_in_its_place(shape, patch, axis):
     image = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32)
 
-    def identity(window):
-        assert window.shape == (*patch, 2)
-        return window
+    def identity(windows):
+        for window in windows:
+            assert window.shape == (*patch, 2)
+            yield window
 
-    np.testing.assert_allclose(slide(image, patch, 2, identity), image, atol=1e-5)
+    planes = list(slide(image, patch, axis, identity))
+    np.testing.assert_allclose(np.stack(planes, axis), image, atol=1e-5)
 
 
-def test_window_weights_have_a_sigma_of_an_eighth():
-    weights = gaussian((17, 17, 17))[:, 8, 8, 0]
-    assert weights[8] == 1 and weights[10] == pytest.approx(np.exp(-0.5 * (2 / (17 / 8)) ** 2))
+def test_overlapping_windows_are_blended_with_a_sigma_of_an_eighth():
+    def numbered(windows):
+        return (np.full(one.shape, n, np.float32) for n, one in enumerate(windows))
+
+    line = np.ravel(list(slide(np.zeros((24, 1, 1, 1)), (16, 1, 1), 0, numbered)))
+    first, second = (np.exp(-0.5 * ((11 - middle) / 2) ** 2) for middle in (7.5, 15.5))
+    assert (line[7], line[16]) == (0, 1) and line[11] == pytest.approx(second / (first + second))
 
 
 def test_a_miss_scores_zero_and_an_absent_label_is_left_out():
@@ -67,30 +93,6 @@ def test_a_miss_scores_zero_and_an_absent_label_is_left_out():
     ]
     assert scores.mean_dice == 0.375
     assert scores.regions["both"].mean_dice == pytest.approx((0.5 + 2 / 3 + 0) / 3)
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """Two named channels, the second of them noise, on spacings that need resampling."""
-    folder, rows = tmp_path_factory.mktemp("model"), []
-    for seed in range(10):
-        affine = AFFINE * [1 + seed / 30, 1, 1, 1]
-        row = add_case(folder, f"c{seed}", *volumes(seed, value=255), affine)
-        noise = save(folder / f"n{seed}.nii", volumes(seed + 100)[0], affine)
-        rows.append(
-            {
-                "case": row["case"],
-                "image_t1": row["image"],
-                "image_noise": noise,
-                "label": row["label"],
-            }
-        )
-    assert convert(rows, folder / "data") == 0
-    assert (
-        run_train(folder / "data", folder / "run", *TINY, "--steps", 200, "--learning-rate", 0.01)
-        == 0
-    )
-    return folder / "run"
 
 
 def test_predict_gives_the_scores_of_validation_and_matches_channels_by_name(run, tmp_path):
@@ -168,36 +170,245 @@ def test_the_trained_network_loads_as_a_keras_model(run):
     assert load_model(run)(np.zeros((3, 5, 7, 9, 2))).shape == (3, 5, 7, 9, 2)
 
 
-@pytest.mark.parametrize("patch", ["32,32,32", "240,240,155"])
-def test_brain_sized_cases_train_in_patches_and_whole(brain_data, tmp_path, patch):
-    (tmp_path / "small.json").write_text('{"mirror_axes": []}')
-    flags = (
-        "--patch",
-        patch,
-        "--filters",
-        1,
-        "--batch-size",
-        1,
-        "--steps",
-        1,
-        "--fold",
-        "all",
-        "--config",
-        tmp_path / "small.json",
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Two named channels, the second of them noise, on spacings that need resampling."""
+    folder, rows = tmp_path_factory.mktemp("model"), []
+    for seed in range(10):
+        affine = AFFINE * [1 + seed / 30, 1, 1, 1]
+        row = add_case(folder, f"c{seed}", *volumes(seed, value=255), affine)
+        noise = save(folder / f"n{seed}.nii", volumes(seed + 100)[0], affine)
+        rows.append(
+            {
+                "case": row["case"],
+                "image_t1": row["image"],
+                "image_noise": noise,
+                "label": row["label"],
+            }
+        )
+    assert convert(rows, folder / "data") == 0
+    assert (
+        run_train(folder / "data", folder / "run", *TINY, "--steps", 200, "--learning-rate", 0.01)
+        == 0
     )
-    assert run_train(brain_data, tmp_path / "run", *flags) == 0
-    assert predict(tmp_path / "run", brain_data.parent / "brain.nii", tmp_path) == 0
-    assert voxels(tmp_path / "brain.nii.gz").shape == (240, 240, 155)
+    return folder / "run"
+
+
+def two_channels(seed, shape=(14, 12, 10)):
+    return np.stack([volumes(seed, shape)[0], volumes(seed + 100, shape)[0]], -1)
+
+
+def variant(run, folder, edit=lambda config: None, **weights):
+    """A copy of a run, with its config.json and some of its weights changed."""
+    folder.mkdir(parents=True)
+    config = read_json(run / "config.json")
+    edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+    np.savez(folder / "weights.npz", **(runs.weights(run) | weights))
+    return folder
 
 
 @pytest.fixture(scope="module")
-def brain_data(tmp_path_factory):
-    from tests.benchmarks.measure import make_brain
+def segmenter(run):
+    return Segmenter(run)
 
-    folder, (channels, mask) = tmp_path_factory.mktemp("brain"), make_brain(0)
-    image, label = (
-        save(folder / "brain.nii", np.stack(channels, -1), np.eye(4)),
-        save(folder / "mask.nii", mask, np.eye(4)),
+
+def test_masks_overlay_their_scans_and_come_with_probabilities_and_volumes(
+    run, segmenter, tmp_path
+):
+    turn = nibabel.affines.from_matvec(Rotation.from_rotvec([0.2, 0.1, 0]).as_matrix())
+    image = nibabel.Nifti1Image(two_channels(3) / 3 + 7, turn @ AFFINE).as_reoriented(
+        ORIENTATIONS[21]
     )
-    assert convert([{"case": "brain", "image": image, "label": label}], folder / "data") == 0
-    return folder / "data"
+    image.set_data_dtype(np.int16)
+    scan = save(tmp_path / "=scan.nii.gz", image)
+    assert nibabel.load(scan).dataobj.slope != 1
+    assert predict(run, scan, tmp_path / "out", "--probabilities") == 0
+    path = tmp_path / "out/=scan.nii.gz"
+    mask, shares = nibabel.load(path), voxels(tmp_path / "out/probabilities/=scan.nii.gz")
+    assert (mask.get_data_dtype(), mask.dataobj.slope, mask.dataobj.inter) == (np.uint8, 1, 0)
+    np.testing.assert_array_equal(mask.affine, nibabel.load(scan).affine)
+    ours, theirs = sitk.ReadImage(path), sitk.ReadImage(scan)[..., 0]
+    for geometry in ("GetSize", "GetOrigin", "GetSpacing", "GetDirection"):
+        np.testing.assert_allclose(
+            getattr(ours, geometry)(), getattr(theirs, geometry)(), atol=1e-5
+        )
+    np.testing.assert_array_equal(255 * shares.argmax(axis=-1), mask.dataobj)
+    np.testing.assert_allclose(shares.sum(axis=-1), 1, atol=1e-5)
+    (row,) = read_csv(tmp_path / "out/volumes.csv")
+    assert (row["case"], row["label"]) == ("'=scan", "255")
+    assert 0 < float(row["volume_ml"]) == pytest.approx(np.count_nonzero(mask.dataobj) * 0.0025)
+
+    loaded = nibabel.load(scan)
+    in_memory = nibabel.MGHImage(loaded.get_fdata(dtype=np.float32), loaded.affine)
+    for source in (scan, loaded, in_memory, nibabel.four_to_three(in_memory)):
+        answer = segmenter(source)
+        np.testing.assert_array_equal(answer.dataobj, mask.dataobj)
+        np.testing.assert_allclose(answer.affine, mask.affine, atol=1e-4)
+    np.testing.assert_array_equal(in_memory.dataobj, loaded.get_fdata(dtype=np.float32))
+
+
+def test_the_python_call_explains_what_is_wrong_or_unusual(segmenter):
+    with pytest.raises(UsageError, match="not a ndarray"):
+        segmenter(two_channels(0))
+    with pytest.raises(UsageError, match="the case has 1 channel"):
+        segmenter(nibabel.Nifti1Image(volumes()[0], AFFINE))
+    with pytest.warns(UserWarning, match="is far from the training data's"):
+        segmenter(nibabel.Nifti1Image(two_channels(0), AFFINE * [0.2, 1, 1, 1]))
+
+
+def test_a_new_size_compiles_nothing(segmenter):
+    for shape in ((14, 12, 10), (40, 40, 7), (5, 31, 23)):
+        assert segmenter(nibabel.Nifti1Image(two_channels(0, shape), AFFINE)).shape == shape
+    assert segmenter._predictor.networks[0].forward.experimental_get_tracing_count() == 1
+
+
+def test_a_rerun_after_a_kill_writes_only_what_is_missing_or_outdated(run, tmp_path, capsys):
+    scans, masks = tmp_path / "scans", tmp_path / "masks"
+    for seed in range(40):
+        save(scans / f"{seed}.nii", two_channels(seed))
+    job = subprocess.Popen(
+        command("train", "predict", "--model", run, "--input", scans, "--output", masks)
+    )
+    while len(list(masks.glob("*.gz"))) < 3:
+        assert job.poll() is None
+        time.sleep(0.002)
+    job.kill()
+    job.wait()
+    done = {path: path.stat().st_mtime_ns for path in masks.glob("*.gz") if voxels(path).any()}
+    assert len(done) == len(list(masks.glob("*.gz")))
+    (masks / ".left.partial").touch()
+    assert predict(run, scans, masks) == 0 and not list(masks.glob(".*.partial"))
+    assert done == {path: path.stat().st_mtime_ns for path in done}
+    table = (masks / "volumes.csv").read_bytes()
+    assert predict(run, scans, masks) == 0 and "Wrote 0 masks" in capsys.readouterr().out
+    assert (masks / "volumes.csv").read_bytes() == table and table.count(b"\n") == 41
+
+    save(scans / "1.nii", two_channels(50))
+    (masks / "2.nii.gz").write_bytes((masks / "2.nii.gz").read_bytes()[:-9])
+    assert predict(run, scans, masks) == 0 and "Wrote 2 masks" in capsys.readouterr().out
+    other = variant(run, tmp_path / "other", **{"head/bias": np.float32([0, 0.1])})
+    for model, flags in ((run, ["--no-mirror"]), (other, ["--no-mirror"])):
+        assert predict(model, scans / "0.nii", masks, *flags) == 0
+        assert "Wrote 1 mask" in capsys.readouterr().out
+
+
+def test_another_programs_mask_is_replaced_only_if_asked(run, tmp_path, capsys):
+    scan = save(tmp_path / "a.nii", two_channels(0))
+    save(tmp_path / "labels/a.nii.gz", volumes()[1])
+    assert predict(run, scan, tmp_path / "labels") == 2
+    assert "1 file that voxshard did not write" in capsys.readouterr().err
+    assert predict(run, scan, tmp_path / "labels", "--overwrite") == 0
+    assert voxels(tmp_path / "labels/a.nii.gz").max() == 255
+
+
+def test_an_ensemble_averages_logits_whatever_the_patches_and_the_number_of_classes(run):
+    """With 9 classes and 8 filters in all, the heads are applied after the blending."""
+    random, base = np.random.default_rng(0), read_config(Storage(), str(run))
+    plan = replace(base.plan, labels=tuple(Label(value, str(value)) for value in range(9)))
+    configs = [
+        replace(base, plan=plan, settings=replace(base.settings, patch=patch))
+        for patch in ((14, 12, 10), (8, 12, 8))
+    ]
+    weights = [
+        runs.weights(run)
+        | {"head/kernel": random.normal(size=(1, 1, 1, 4, 9)), "head/bias": random.normal(size=9)}
+        for _ in configs
+    ]
+    image = random.normal(size=(17, 12, 9, 2)).astype(np.float16)
+    grid = Grid((17, 12, 9), np.diag([*plan.spacing_mm, 1]))
+    predictor = Predictor(configs, find_device(), precision="float32")
+    predictor.load(weights)
+    found = predictor.predict(image, grid, whole(grid.shape), probabilities=True).probabilities
+
+    def logits(config, arrays):
+        model = model_of(config, "float32")
+        set_weights(model, arrays)
+
+        def mirrored(windows):
+            for window in windows:
+                plain, flipped = np.asarray(model(np.stack([window, window[::-1]])))
+                yield (plain + flipped[::-1]) / 2
+
+        assert config.mirror_axes == (0,)
+        return np.stack(list(slide(image, config.patch, 0, mirrored)))
+
+    expected = softmax(np.mean(list(map(logits, configs, weights)), axis=0), axis=-1)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda config: config["plan"]["labels"][1].update(value=7), "differ in labels"),
+        (lambda config: config["plan"]["channels"].reverse(), "differ in channels"),
+        (lambda config: config["plan"].update(spacing_mm=[3, 3, 3]), "differ in spacing"),
+        (lambda config: config["plan"]["channels"][0].update(normalisation="none"), "in normal"),
+        (lambda config: config["settings"].update(regions={"all": [255]}), "differ in regions"),
+    ],
+)
+def test_runs_that_cannot_be_combined_are_refused(run, tmp_path, capsys, edit, reason):
+    other = variant(run, tmp_path / "other", edit)
+    assert predict(run, tmp_path, tmp_path / "masks", "--model", other) == 2
+    assert reason in capsys.readouterr().err
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+def test_loading_a_run_executes_nothing_that_it_holds(run, tmp_path):
+    trap = np.array([Trap(str(tmp_path / "sprung"))])
+    with pytest.raises(UsageError, match="is damaged"):
+        Segmenter(variant(run, tmp_path / "run", **{"head/bias": trap}))
+    assert not (tmp_path / "sprung").exists()
+
+
+WITHOUT_OUR_CODE = """
+import sys
+sys.modules.update(prep=None, train=None)
+import numpy as np, onnxruntime, tensorflow as tf
+folder = sys.argv[1]
+saved = tf.saved_model.load(f"{folder}/saved_model").signatures["serving_default"]
+session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+for path in sys.argv[2:]:
+    inputs = dict(np.load(path))
+    expected = inputs.pop("logits")
+    for logits in (saved(**inputs)["logits"].numpy(), session.run(["logits"], inputs)[0]):
+        assert logits.dtype == np.float32 and logits.shape == expected.shape
+        print(np.abs(logits - expected).max())
+"""
+
+
+def test_exports_match_keras_on_odd_sizes_without_our_code(run, tmp_path):
+    def rename(config):
+        config["plan"]["labels"][1]["name"] = "a|<b>"
+
+    first = variant(run, tmp_path / "first", rename)
+    shutil.copytree(run / "validation", first / "validation")
+    second = variant(run, tmp_path / "second", rename, **{"head/bias": np.float32([1, -2])})
+    flags = ["--model", first, "--model", second, "--output", tmp_path / "export"]
+    assert train.cli.main(["export", *map(str, flags)]) == 0
+    models, samples = [load_model(first), load_model(second)], []
+    for shape in ((1, 13, 7, 9), (3, 5, 18, 11)):
+        image = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32)
+        samples.append(tmp_path / f"{shape[0]}.npz")
+        np.savez(samples[-1], image=image, logits=np.mean([one(image) for one in models], axis=0))
+    arguments = [sys.executable, "-c", WITHOUT_OUR_CODE, tmp_path / "export", *samples]
+    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
+    errors = [float(line) for line in done.stdout.split()]
+    assert len(errors) == 4 and max(errors) < 1e-3, done.stderr
+    card, dice = (
+        (tmp_path / "export/model-card.md").read_text(),
+        read_json(first / "validation/metrics.json")["mean_dice"],
+    )
+    assert f"| Mean of labels | {dice:.4f} | 2 |" in card and "Model 2 was never scored" in card
+    assert r"| 1 | a\|\<b\> | 255 |" in card
+    assert read_json(tmp_path / "export/plan.json")["suggested"]["network"]["filters"] == 4
+    assert (
+        train.cli.main(["export", "--model", str(run), "--output", str(run.parent / "data")]) == 2
+    )

@@ -16,7 +16,7 @@ from prep import UsageError
 from prep.planning.plan import Channel, Label
 from tests.benchmarks import step as step_benchmark
 from tests.train.runs import assert_same_weights, configured
-from train.device import find_device, unusable_card_warning
+from train.device import find_device, warn_of_unusable_card
 from train.fit.run import batches_of
 from train.fit.schedule import Schedule
 from train.fit.step import Trainer
@@ -133,13 +133,14 @@ def test_without_kernels_the_optimiser_is_keras_adamw():
     np.testing.assert_allclose(*ends, atol=1e-6)
 
 
-def test_an_unusable_card_is_named(tmp_path, monkeypatch):
+def test_an_unusable_card_is_named(tmp_path, monkeypatch, capsys):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA A100\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    warning = unusable_card_warning(dataclasses.replace(find_device(), is_gpu=False))
+    warn_of_unusable_card(dataclasses.replace(find_device(), is_gpu=False))
+    warning = capsys.readouterr().err
     assert (
-        warning.startswith("NVIDIA A100 is present, but TensorFlow cannot use it")
+        warning.startswith("warning: NVIDIA A100 is present, but TensorFlow cannot use it")
         and "[gpu]" in warning
     )
 

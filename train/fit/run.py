@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,7 +13,7 @@ import tensorflow as tf
 
 from prep.findings import JobError, counted
 from prep.records.dataset import exclusive
-from train.device import Device, find_device, unusable_card_warning
+from train.device import Device, find_device, warn_of_unusable_card
 from train.fit.checkpoints import Checkpoints, Position
 from train.fit.choices import settle
 from train.fit.loop import Budget, Loop
@@ -52,15 +51,15 @@ def train(
     *,
     started: float | None = None,
     device: Device | None = None,
+    masks: str | None = None,
 ) -> Scores:
     """Trains, or goes on from where this run stopped.
 
-    `started` is when the command's clock began.
+    `started` is when the command's clock began, and `masks` a folder for the held-out predictions.
     """
     started = time.monotonic() if started is None else started
     storage, device = data.storage, device or find_device()
-    if warning := unusable_card_warning(device):
-        print(f"warning: {warning}", file=sys.stderr)
+    warn_of_unusable_card(device)
     with exclusive(run), _explained_failures(data):
         config = earlier_config(storage, run, requested, data)
         if config is not None and storage.is_file(os.path.join(run, METRICS_FILE)):
@@ -69,11 +68,11 @@ def train(
         else:
             print(f"Device: {device.description}", flush=True)
             config = config or new_config(data, requested, device, time.monotonic() - started)
-            predictor = Predictor(config, device)
+            predictor = Predictor([config], device)
             if not storage.is_file(os.path.join(run, WEIGHTS_FILE)):
                 config = _fit(data, run, config, device, predictor, started)
-            predictor.load(read_weights(storage, run))
-            scores = validate(data, run, config, predictor)
+            predictor.load([read_weights(storage, run)])
+            scores = validate(data, run, config, predictor, masks)
             if note := overrun_note(config.settings, time.monotonic() - started):
                 print(note)
     print_scores(scores, run)

@@ -2,13 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from prep.findings import UsageError, counted
 from prep.planning.plan import PLAN_FILE, Plan, read_plan
-from prep.records.dataset import check_present, shard_error
+from prep.records.dataset import check_present, read_shard, shard_error
 from prep.records.manifest import Manifest, Shard, read_manifest
+from prep.records.record import Record
 from prep.records.shard import sha256_of
 from prep.storage import Storage
 from train.model.shapes import ShapeError
@@ -45,6 +46,9 @@ class Data:
                 "to train on. Pass --fold all to train on everything."
             )
         return [shard for shard in self.manifest.shards if shard.fold != fold]
+
+    def records(self, shards: Sequence[Shard]) -> Iterator[Record]:
+        return (one for shard in shards for one in read_shard(self.storage, self.path, shard))
 
     def check_digests(self, shards: Sequence[Shard]) -> None:
         """Names a damaged shard, which TensorFlow's own errors do not."""

@@ -1,98 +1,165 @@
 """`python -m train predict`: a mask for each scan of a source."""
 
 import os
-from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import msgspec
-import nibabel
-import numpy as np
 
 from prep.console import print_findings, progress_bar
-from prep.findings import BadCase, Finding, UsageError, counted, some
-from prep.planning.fit import unlike_plan
-from prep.planning.intensities import intensities_of
+from prep.findings import BadCase, Finding, counted, some
+from prep.planning.plan import Plan
+from prep.records.dataset import exclusive
 from prep.scans.files import unreadable
-from prep.scans.load import faults_as_bad_case, open_case
-from prep.scans.write import mask_file_name, mask_image, save
+from prep.scans.write import mask_image
 from prep.sources.case import Case, ListingOptions, Source
 from prep.sources.listing import list_source
 from prep.storage import Storage
-from prep.voxels.preprocess import check_channels, preprocess
-from train.run_folder import RunConfig, read_config, read_weights
+from prep.voxels.restore import Restored
+from train.ahead import ahead
+from train.predict.ensemble import Ensemble, open_ensemble
+from train.predict.output import VOLUMES_FILE, Output, Volumes, volumes_ml
+from train.predict.segmenter import Input, finished_classes, load_input, mask_of
 from train.startup import load_tensorflow
 
 if TYPE_CHECKING:
     from train.predict.predictor import Predictor
 
 
+@dataclass(frozen=True)
+class Options:
+    align: bool = False
+    mirror: bool = True
+    clean_up: bool = True
+    precision: str = "auto"
+    probabilities: bool = False
+    overwrite: bool = False
+
+
+@dataclass
+class _Item:
+    """One case on its way. It has `volumes` once its mask is on disk."""
+
+    case: Case
+    findings: list[Finding] = field(default_factory=list)
+    stamp: str = ""
+    given: Input | None = None
+    answer: Restored | None = None
+    volumes: Volumes | None = None
+
+
 def predict_source(
-    run: str, source: str, output: str, options: ListingOptions, *, align: bool, mirror: bool
+    models: Sequence[str], source: str, folder: str, listing: ListingOptions, options: Options
 ) -> int:
-    """Writes `output/<id>.nii.gz` for each usable scan, and returns the number rejected."""
+    """Writes `folder/<id>.nii.gz` for each usable scan, and returns the number rejected."""
     storage = Storage()
-    config, weights = read_config(storage, run), read_weights(storage, run)
+    ensemble = open_ensemble(storage, models, clean_up=options.clean_up)
     listing = msgspec.structs.replace(
-        options, output=os.path.abspath(output), predict_channels=len(config.plan.channels)
+        listing, output=os.path.abspath(folder), predict_channels=len(ensemble.plan.channels)
     )
     listed = list_source(storage, source, listing)
     print_findings([one for one in listed.description.warnings if one.code == "not-listed"])
-    cases = _in_model_order(listed, config)
-    _check_outputs(cases, output)
-    os.makedirs(output, exist_ok=True)
+    cases = _in_model_order(listed, ensemble.plan)
+    recipe = repr((ensemble.digest, options.align, options.mirror, options.precision))
+    output = Output(storage, folder, recipe, options.probabilities)
+    output.check(cases, overwrite=options.overwrite)
+    print(f"Found {counted(len(cases), 'scan')}.", flush=True)
 
-    # Only now, so that a mistake above is told without waiting for TensorFlow.
-    load_tensorflow()
-    from train.device import find_device
-    from train.predict.predictor import Predictor
-
-    device = find_device()
-    print(
-        f"Found {counted(len(cases), 'scan')}. Device: {device.description}; precision: "
-        f"{device.auto_precision}.",
-        flush=True,
-    )
-    predictor = Predictor(config, device, mirror=mirror)
-    predictor.load(weights)
+    steps = _Steps(ensemble, output, options)
     findings: list[Finding] = []
-    with progress_bar("Predicting", len(cases)) as bar:
-        for case in cases:
-            found = [case.fault] if case.fault else []
-            try:
-                if not found:
-                    mask = _predict(case, predictor, align, found)
-                    save(storage, os.path.join(output, mask_file_name(case.id)), mask)
-            except BadCase as error:
-                found.append(error.finding)
-            findings += [finding.of_case(case.id) for finding in found]
-            bar.update()
+    volumes, kept = {}, 0
+    with exclusive(folder):
+        output.delete_partial_files()
+        for item in steps.run(cases):
+            findings += [finding.of_case(item.case.id) for finding in item.findings]
+            if item.volumes is not None:
+                volumes[item.case.id] = item.volumes
+                kept += item.answer is None
+        output.write_tables(volumes, ensemble.targets, findings)
     print_findings(findings, most_warnings=len(findings))
-    rejected = sum(finding.rejects for finding in findings)
-    print(f"Wrote {counted(len(cases) - rejected, 'mask')} to {output}; {rejected:,} rejected.")
+    rejected = len(cases) - len(volumes)
+    already = f" {kept:,} finished already;" if kept else ""
+    print(
+        f"Wrote {counted(len(volumes) - kept, 'mask')} to {folder};{already} {rejected:,} "
+        f"rejected. The volumes are in {VOLUMES_FILE}."
+    )
     return rejected
 
 
-def _predict(
-    case: Case, predictor: "Predictor", align: bool, findings: list[Finding]
-) -> nibabel.Nifti1Image:
-    plan, values = predictor.config.plan, predictor.config.targets.values
-    try:
-        with faults_as_bad_case(case.images[0]):
-            opened = open_case(case.images, align=align)
-            check_channels(opened.channels, plan)
-            loaded = opened.load()
-    except PermissionError as error:
-        raise unreadable(error) from None
-    intensities = [intensities_of(channel) for channel in loaded.channels]
-    findings += [*loaded.warnings, *unlike_plan(loaded.grid.spacing_mm, intensities, plan)]
-    classes = predictor.classes(preprocess(loaded, plan).image, loaded.grid, loaded.box)
-    return mask_image(np.array(values, np.min_scalar_type(max(values)))[classes], opened.first)
+@dataclass
+class _Steps:
+    """While the network has one scan, a thread loads the next and another writes the last."""
+
+    ensemble: Ensemble
+    output: Output
+    options: Options
+
+    def run(self, cases: Sequence[Case]) -> Iterator[_Item]:
+        with progress_bar("Predicting", len(cases)) as bar:
+            for item in ahead(self._write, map(self._predict, ahead(self._load, cases))):
+                yield item
+                bar.update()
+
+    def _load(self, case: Case) -> _Item:
+        if case.fault:
+            return _Item(case, [case.fault])
+        try:
+            stamp = self.output.stamp(case)
+            if not self.options.overwrite and (volumes := self.output.finished(case, stamp)):
+                return _Item(case, volumes=volumes)
+            given = load_input(case.images, self.ensemble.plan, align=self.options.align)
+        except PermissionError as error:
+            return _Item(case, [unreadable(error).finding])
+        except BadCase as error:
+            return _Item(case, [error.finding])
+        return _Item(case, list(given.warnings), stamp, given)
+
+    def _predict(self, item: _Item) -> _Item:
+        if given := item.given:
+            try:
+                item.answer = self._predictor.predict(
+                    given.image, given.grid, given.box, probabilities=self.options.probabilities
+                )
+            except BadCase as error:
+                item.findings.append(error.finding)
+        return item
+
+    def _write(self, item: _Item) -> _Item:
+        if item.given and item.answer:
+            grid, scan = item.given.grid, item.given.scan
+            classes = finished_classes(item.answer.classes, grid, self.ensemble)
+            images = [mask_of(classes, scan, self.ensemble)]
+            if item.answer.probabilities is not None:
+                images.append(mask_image(item.answer.probabilities, scan))
+            self.output.write(item.case, item.stamp, images)
+            item.volumes = volumes_ml(classes, self.ensemble.targets.values, grid.voxel_ml)
+        return item
+
+    @cached_property
+    def _predictor(self) -> "Predictor":
+        # Only now, so that neither a mistake nor a finished folder waits for TensorFlow.
+        load_tensorflow()
+        from train.device import find_device, warn_of_unusable_card
+        from train.predict.predictor import Predictor
+
+        device, options, configs = find_device(), self.options, self.ensemble.configs
+        warn_of_unusable_card(device)
+        print(
+            f"{counted(len(configs), 'network')}. Device: {device.description}; precision: "
+            f"{device.precision(options.precision)}.",
+            flush=True,
+        )
+        predictor = Predictor(configs, device, mirror=options.mirror, precision=options.precision)
+        predictor.load(self.ensemble.weights)
+        return predictor
 
 
-def _in_model_order(source: Source, config: RunConfig) -> list[Case]:
+def _in_model_order(source: Source, plan: Plan) -> list[Case]:
     """Named channels are matched by name: swapped ones would give a plausible, wrong mask."""
     given = [name.lower() for name in source.description.channel_names]
-    wanted = [channel.name.lower() for channel in config.plan.channels]
+    wanted = [channel.name.lower() for channel in plan.channels]
     if len(given) != len(wanted) or given == wanted or len(wanted) == 1:
         return list(source.cases)
     if sorted(given) != sorted(wanted) or any(len(case.images) == 1 for case in source.cases):
@@ -104,19 +171,8 @@ def _in_model_order(source: Source, config: RunConfig) -> list[Case]:
         return list(source.cases)
     order = [given.index(name) for name in wanted]
     return [
-        case if case.fault else Case(case.id, tuple(case.images[i] for i in order))
+        case
+        if case.fault
+        else msgspec.structs.replace(case, images=tuple(case.images[i] for i in order))
         for case in source.cases
     ]
-
-
-def _check_outputs(cases: list[Case], output: str) -> None:
-    paths = [os.path.realpath(os.path.join(output, mask_file_name(case.id))) for case in cases]
-    if twice := [path for path, count in Counter(paths).items() if count > 1]:
-        raise UsageError(f"two cases would both be written to {twice[0]}. Rename one.")
-    inputs = {
-        os.path.realpath(path) for case in cases for path in (*case.images, case.label) if path
-    }
-    if overwritten := inputs.intersection(paths):
-        raise UsageError(
-            f"a mask would overwrite the input {min(overwritten)}. Use another --output."
-        )

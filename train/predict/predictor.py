@@ -2,57 +2,106 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
-import tensorflow as tf
 
-from prep.scans.grid import Box, Grid
-from prep.voxels.preprocess import restore_classes
+from prep import machine
+from prep.findings import BadCase
+from prep.scans.grid import Box, Grid, as_shape
+from prep.voxels.restore import Planes, Restored, restore
+from train.ahead import ahead
 from train.device import Device
-from train.fusion import fuse_normalisation
-from train.model.weights import model_of, set_weights
-from train.predict.windows import slide
+from train.model.weights import set_weights
+from train.predict.network import Network
+from train.predict.windows import slide, sliding_axis
 from train.run_folder import RunConfig
-
-_BATCH_VOXELS = 128**3
 
 
 class Predictor:
-    """Every window has the patch's shape, so a new size of scan compiles nothing."""
+    """The mean logits of one or more runs.
 
-    def __init__(self, config: RunConfig, device: Device, *, mirror: bool = True) -> None:
-        self.config = config
-        self._model = model_of(config, device.auto_precision)
-        if not device.is_gpu:
-            fuse_normalisation(self._model)
-        self._forward: Any = tf.function(self._model, jit_compile=device.is_gpu, autograph=False)
-        axes = config.mirror_axes if mirror else ()
-        flips = [
-            chosen
-            for count in range(len(axes) + 1)
-            for chosen in itertools.combinations(axes, count)
+    Blending and resampling are linear, and so is a network's head. With more classes than filters
+    the head is therefore applied last, which spares most of the memory and the work.
+    """
+
+    def __init__(
+        self,
+        configs: Sequence[RunConfig],
+        device: Device,
+        *,
+        mirror: bool = True,
+        precision: str = "auto",
+    ) -> None:
+        self.plan, self.targets = configs[0].plan, configs[0].targets
+        filters = sum(config.network.widths[0] for config in configs)
+        self._head_last = filters < len(self.targets.output_names)
+        self._channels = min(filters, len(self.targets.output_names))
+        self.networks = [
+            Network(config, device, precision, mirror=mirror, before_head=self._head_last)
+            for config in configs
         ]
-        # A power of two, like the number of flips, so that all batches have one size.
-        size = 2 ** int(math.log2(max(1, _BATCH_VOXELS // math.prod(config.patch))))
-        self._batches = [flips[start : start + size] for start in range(0, len(flips), size)]
+        self._by_patch = {
+            config.patch: [one for one in self.networks if one.config.patch == config.patch]
+            for config in configs
+        }
 
-    def load(self, weights: Mapping[str, np.ndarray]) -> None:
-        set_weights(self._model, weights)
+    def load(self, weights: Iterable[Mapping[str, np.ndarray]]) -> None:
+        for network, arrays in zip(self.networks, weights, strict=True):
+            set_weights(network.model, arrays)
 
-    def window_logits(self, window: np.ndarray) -> np.ndarray:
-        """The mean over the window's mirrored copies."""
-        window = window.astype(np.float32)
-        total: Any = 0.0
-        for flips in self._batches:
-            answers = self._forward(np.stack([np.flip(window, axes) for axes in flips])).numpy()
-            for answer, axes in zip(answers, flips, strict=True):
-                total += np.flip(answer, axes)
-        return total / sum(map(len, self._batches))
-
-    def classes(self, image: np.ndarray, grid: Grid, crop: Box) -> np.ndarray:
+    def predict(
+        self, image: np.ndarray, grid: Grid, crop: Box, *, probabilities: bool = False
+    ) -> Restored:
         """Indices into the targets' labels, on `grid`, of which `image` covers `crop`."""
-        config, targets = self.config, self.config.targets
-        logits = slide(image, config.patch, len(targets.output_names), self.window_logits)
-        return restore_classes(targets.class_scores(logits), grid, crop, config.plan)
+        shape = as_shape(image.shape[:3])
+        axis = sliding_axis(shape, next(iter(self._by_patch)))
+        classes = len(self.targets.labels) if probabilities else 0
+        layers = sum(min(1, patch[axis] / shape[axis]) for patch in self._by_patch)
+        _require_room(layers * math.prod(shape) * self._channels, classes * math.prod(grid.shape))
+        streams = [
+            slide(image, patch, axis, partial(self._answers, networks))
+            for patch, networks in self._by_patch.items()
+        ]
+        planes = Planes(map(self._joined, zip(*streams, strict=True)), shape, axis)
+        heads = [one.head for networks in self._by_patch.values() for one in networks]
+        kernel = np.concatenate([head.kernel.numpy()[0, 0, 0] for head in heads])
+        bias = sum(head.bias.numpy() for head in heads)
+
+        def scores_of(values: np.ndarray) -> np.ndarray:
+            if self._head_last:
+                values = values @ kernel
+                values += bias
+            return self.targets.class_scores(values / len(heads) if len(heads) > 1 else values)
+
+        return restore(planes, grid, crop, self.plan, scores_of, classes)
+
+    def _answers(
+        self, networks: Sequence[Network], windows: Iterable[np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        size, rest = min(network.windows_per_batch for network in networks), iter(windows)
+
+        def answer(some: list[np.ndarray]) -> np.ndarray:
+            batch = np.stack(some + some[-1:] * (size - len(some)))
+            return self._joined([np.asarray(network(batch)) for network in networks])[: len(some)]
+
+        batches = iter(lambda: list(itertools.islice(rest, size)), [])
+        return itertools.chain.from_iterable(ahead(answer, batches))
+
+    def _joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate(parts, axis=-1) if self._head_last else sum(parts[1:], parts[0])
+
+
+def _require_room(blended: float, probabilities: int) -> None:
+    """The system would kill the command unasked, with the scans after this one undone."""
+    needed, total = 4 * (blended + probabilities), machine.total_bytes()
+    if needed > 0.8 * total:
+        remedy = "Leave out --probabilities" if probabilities else "Crop the scan"
+        raise BadCase(
+            "too-large",
+            f"its scores need {needed / 1e9:.0f} GB, and the machine has {total / 1e9:.0f} GB",
+            f"{remedy}, or use a machine with more memory.",
+        )

@@ -2,44 +2,73 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from prep.scans.grid import Shape
 
-
-def window_starts(shape: Sequence[int], patch: Shape) -> list[tuple[int, ...]]:
-    """Evenly spread, with the first and the last flush with the volume's faces."""
-    along = []
-    for size, width in zip(shape, patch, strict=True):
-        slack = max(0, size - width)
-        count = min(slack, math.ceil(slack / (width / 2))) + 1
-        along.append(np.rint(np.linspace(0, slack, count)).astype(int).tolist())
-    return list(itertools.product(*along))
+Forward = Callable[[Iterable[np.ndarray]], Iterable[np.ndarray]]
 
 
-def gaussian(patch: Shape) -> np.ndarray:
+def window_count(shape: Sequence[int], patch: Shape) -> int:
+    return math.prod(len(_starts(size, width)) for size, width in zip(shape, patch, strict=True))
+
+
+def sliding_axis(shape: Sequence[int], patch: Shape) -> int:
+    """The one on which a layer of windows is the smallest share of the volume."""
+    return int(np.argmin(np.divide(patch, shape)))
+
+
+def gaussian(width: int) -> np.ndarray:
     """The network is surest in a window's middle. σ is an eighth of the patch."""
-    x, y, z = np.ix_(*(np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (n / 8)) ** 2) for n in patch))
-    return (x * y * z).astype(np.float32)[..., None]
+    return np.exp(-0.5 * ((np.arange(width) - (width - 1) / 2) / (width / 8)) ** 2)
 
 
-def slide(
-    image: np.ndarray, patch: Shape, outputs: int, forward: Callable[[np.ndarray], np.ndarray]
-) -> np.ndarray:
-    """X × Y × Z × outputs logits. A small scan is padded evenly on both sides, as in training."""
+def slide(image: np.ndarray, patch: Shape, axis: int, forward: Forward) -> Iterator[np.ndarray]:
+    """The blended answers, plane by plane along `axis`. Only one layer of windows is held.
+
+    `forward` answers each window in turn. A small scan is padded evenly, as in training.
+    """
     extra = np.maximum(np.subtract(patch, image.shape[:3]), 0)
-    inner = tuple(
-        slice(more // 2, more // 2 + size) for more, size in zip(extra, image.shape, strict=False)
-    )
+    order = [axis, *(other for other in range(3) if other != axis)]
+    along, *inner = (slice(extra[a] // 2, extra[a] // 2 + image.shape[a]) for a in order)
     if extra.any():
         image = np.pad(image, [*((more // 2, more - more // 2) for more in extra), (0, 0)])
-    weight = gaussian(patch)
-    logits, total = (np.zeros((*image.shape[:3], count), np.float32) for count in (outputs, 1))
-    for start in window_starts(image.shape[:3], patch):
-        box = tuple(slice(first, first + width) for first, width in zip(start, patch, strict=True))
-        logits[box] += forward(image[box]) * weight
-        total[box] += weight
-    logits /= total
-    return logits[inner]
+    windows = list(itertools.product(*(_spans(image.shape[a], patch[a]) for a in order)))
+    answers = forward(image[tuple(one[order.index(a)][0] for a in range(3))] for one in windows)
+
+    def blended() -> Iterator[np.ndarray]:
+        held: deque[np.ndarray] = deque()
+        done = 0
+        for window, answer in zip(windows, answers, strict=True):
+            (layer, depths), (rows, down), (columns, across) = window
+            for _ in range(layer.start - done):
+                yield held.popleft()
+            done = layer.start
+            shape = (image.shape[order[1]], image.shape[order[2]], answer.shape[3])
+            held.extend([np.zeros(shape, np.float32) for _ in range(len(depths) - len(held))])
+            weight = np.repeat(np.outer(down, across)[..., None], shape[2], axis=2)
+            for plane, part, depth in zip(held, np.moveaxis(answer, axis, 0), depths, strict=True):
+                plane[rows, columns] += part * weight * depth
+        while held:
+            yield held.popleft()
+
+    return (plane[tuple(inner)] for plane in itertools.islice(blended(), along.start, along.stop))
+
+
+def _starts(size: int, width: int) -> list[int]:
+    """Evenly spread, with the first and the last flush with the volume's faces."""
+    slack = max(0, size - width)
+    count = min(slack, math.ceil(slack / (width / 2))) + 1
+    return np.rint(np.linspace(0, slack, count)).astype(int).tolist()
+
+
+def _spans(size: int, width: int) -> list[tuple[slice, np.ndarray]]:
+    """Each window's place on one axis, with weights that sum to 1 over the windows."""
+    places = [slice(start, start + width) for start in _starts(size, width)]
+    weight, total = gaussian(width), np.zeros(size)
+    for place in places:
+        total[place] += weight
+    return [(place, (weight / total[place]).astype(np.float32)) for place in places]

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from prep.records.record import Record
+from prep.voxels.preprocess import row_major
 from train.targets import UNLABELLED, Targets
 
 _STEP = 1 << 22
@@ -71,6 +73,13 @@ def score_case(case: str, confusion: np.ndarray, targets: Targets) -> CaseScores
     )
 
 
+def score_record(record: Record, predicted: np.ndarray, targets: Targets) -> CaseScores:
+    """`predicted` holds classes on the record's source grid."""
+    truth = targets.class_table[record.source_label()]
+    confusion = confusion_matrix(truth, row_major(predicted), len(targets.labels))
+    return score_case(record.case_id, confusion, targets)
+
+
 def summarise(cases: Sequence[CaseScores], targets: Targets, held_out: int) -> Scores:
     labels = {
         one.value: _mean(one.name, [case.dice[one.value] for case in cases])
@@ -83,6 +92,10 @@ def summarise(cases: Sequence[CaseScores], targets: Targets, held_out: int) -> S
     return Scores(
         overall, labels, regions, held_out, tuple(sorted(cases, key=lambda case: case.case))
     )
+
+
+def dice_text(dice: float | None) -> str:
+    return "undefined" if dice is None else f"{dice:.4f}"
 
 
 def _mean(name: str, scores: Sequence[float | None]) -> Mean:

@@ -9,37 +9,36 @@ import numpy as np
 
 from prep.console import progress_bar
 from prep.findings import counted
-from prep.records.dataset import read_shard
 from prep.records.manifest import Shard
+from prep.scans.write import mask_file_name, nifti_image, save
 from prep.storage import Storage, read_json, write_json
-from prep.voxels.preprocess import row_major
 from train.fit.timing import seconds_of
 from train.inputs.data import Data, case_count
 from train.predict.predictor import Predictor
-from train.predict.windows import window_starts
+from train.predict.windows import window_count
 from train.run_folder import METRICS_FILE, RunConfig
-from train.score.dice import Scores, confusion_matrix, score_case, summarise
+from train.score.dice import Scores, dice_text, score_record, summarise
 
 # Reading a record, blending, resampling and counting, for each voxel of each channel and class.
 _SECONDS_PER_VALUE = 2e-8
 
 
-def validate(data: Data, run: str, config: RunConfig, predictor: Predictor) -> Scores:
+def validate(
+    data: Data, run: str, config: RunConfig, predictor: Predictor, masks: str | None = None
+) -> Scores:
+    """With `masks`, each prediction is also written into that folder, in RAS order."""
     shards, targets = data.held_out(config.settings.fold), config.targets
     held_out, most = case_count(shards), config.settings.validate_cases
     count = held_out if most is None else min(most, held_out)
-    records = (record for shard in shards for record in read_shard(data.storage, data.path, shard))
     cases = []
     if count:
         with progress_bar("Validating", count) as bar:
-            for record in itertools.islice(records, count):
-                predicted = row_major(
-                    predictor.classes(record.image, record.source_grid, record.crop)
-                )
-                confusion = confusion_matrix(
-                    targets.class_table[record.source_label()], predicted, len(targets.labels)
-                )
-                cases.append(score_case(record.case_id, confusion, targets))
+            for record in itertools.islice(data.records(shards), count):
+                predicted = predictor.predict(record.image, record.source_grid, record.crop).classes
+                if masks:
+                    image = nifti_image(targets.values_of(predicted), record.source_grid.affine)
+                    save(data.storage, os.path.join(masks, mask_file_name(record.case_id)), image)
+                cases.append(score_record(record, predicted, targets))
                 bar.update()
     scores = summarise(cases, targets, held_out)
     write_json(data.storage, os.path.join(run, METRICS_FILE), scores)
@@ -47,15 +46,16 @@ def validate(data: Data, run: str, config: RunConfig, predictor: Predictor) -> S
 
 
 def expected_seconds(shards: Sequence[Shard], predictor: Predictor) -> list[float]:
-    """For each case in the order of validation, from the time of one window."""
+    """For each case in the order of validation, from the time of one batch of windows."""
     if not shards:
         return []
-    config = predictor.config
-    window = np.zeros((*config.patch, len(config.plan.channels)), np.float16)
-    window_seconds = seconds_of(lambda: predictor.window_logits(window))
+    (network,) = predictor.networks
+    config, size = network.config, network.windows_per_batch
+    windows = np.zeros((size, *config.patch, len(config.plan.channels)), np.float16)
+    batch_seconds = seconds_of(lambda: np.asarray(network(windows)))
     values = len(config.plan.channels) + len(config.plan.labels)
     return [
-        window_seconds * len(window_starts(shape, config.patch))
+        batch_seconds * math.ceil(window_count(shape, config.patch) / size)
         + _SECONDS_PER_VALUE * values * math.prod(shape)
         for shard in shards
         for shape in shard.shapes
@@ -72,12 +72,8 @@ def print_scores(scores: Scores, run: str) -> None:
         print(f"Nothing was scored: {why}. The model is in {run}.")
         return
     for mean in (*scores.labels.values(), *scores.regions.values()):
-        print(f"  {mean.name}: {_text(mean.mean_dice)} over {counted(mean.count, 'case')}")
+        print(f"  {mean.name}: {dice_text(mean.mean_dice)} over {counted(mean.count, 'case')}")
     print(
-        f"Mean Dice {_text(scores.mean_dice)} on {len(scores.cases):,} of "
+        f"Mean Dice {dice_text(scores.mean_dice)} on {len(scores.cases):,} of "
         f"{counted(scores.held_out, 'held-out case')}. See {os.path.join(run, METRICS_FILE)}"
     )
-
-
-def _text(dice: float | None) -> str:
-    return "undefined" if dice is None else f"{dice:.4f}"

@@ -1,0 +1,90 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+import train.cli
+from prep.planning.plan import Label
+from tests.helpers import cohort, convert, read_csv, read_json, save, volumes
+from tests.train.runs import TINY, predict
+from train.cross_validate.choose import choose_clean_up
+from train.inputs.data import open_data
+from train.predict.clean_up import Rule, cleaned
+from train.targets import Targets
+
+LABELS = (Label(0, "background"), Label(3, "organ"), Label(5, "lesions"))
+
+
+def line(*spans):
+    """A mask of 2 × 2 voxels across, from (class, start, stop) along x."""
+    mask = np.zeros((60, 2, 2), np.uint8)
+    for number, start, stop in spans:
+        mask[start:stop] = number
+    return mask
+
+
+@pytest.fixture(scope="module")
+def plan(data):
+    return replace(open_data(str(data)).plan, spacing_mm=(10, 10, 10))
+
+
+def test_each_label_gets_the_clean_up_that_helps_it(plan):
+    truth = [(1, 0, 7), (2, 30, 34), (2, 40, 43)]
+    predicted = [*truth, (1, 10, 16), (2, 50, 51)]
+    targets = Targets(LABELS, None, {})
+    rules = choose_clean_up([(line(*truth), line(*predicted), 1.0)], targets, plan)
+    assert rules == {3: Rule(keep_largest=True), 5: Rule(least_ml=8)}
+    np.testing.assert_array_equal(cleaned(line(*predicted), (0, 3, 5), rules, 1.0), line(*truth))
+    assert choose_clean_up([(line(*truth), line(*truth), 1.0)], targets, plan) == {}
+
+
+def test_no_clean_up_is_chosen_that_harms_a_region(plan):
+    cases = [(line((1, 0, 20), (2, 30, 40)), line((1, 0, 20), (2, 5, 6), (2, 30, 40)), 1.0)]
+    assert 5 in choose_clean_up(cases, Targets(LABELS, None, {}), plan)
+    assert choose_clean_up(cases, Targets(LABELS, None, {"all": (3, 5)}), plan) == {}
+
+
+def test_one_resumable_command_leaves_one_model(tmp_path, capsys):
+    rows = [row | {"fold": 2 * (number % 2)} for number, row in enumerate(cohort(tmp_path, 6))]
+    assert convert(rows, tmp_path / "data") == 0
+    model = tmp_path / "model"
+
+    def run(command, *flags):
+        return train.cli.main([command, *map(str, flags)])
+
+    flags = ("--data", tmp_path / "data", "--output", model, *TINY, "--steps", 1)
+    assert run("cross-validate", *flags) == 0
+    assert "before → after clean-up" in capsys.readouterr().out
+    listed = read_json(model / "ensemble.json")
+    before = read_json(model / "validation/metrics-before-clean-up.json")
+    assert listed["runs"] == ["fold_0", "fold_2"] and len(before["cases"]) == 6
+    scoring = ("--truth", tmp_path / "cases.csv", "--output", tmp_path / "scores")
+    assert run("evaluate", "--predictions", model / "held-out", *scoring) == 0
+    assert read_json(tmp_path / "scores/metrics.json")["mean_dice"] == pytest.approx(
+        before["mean_dice"]
+    )
+
+    written = (model / "fold_2/weights.npz").stat().st_mtime_ns
+    (model / "ensemble.json").unlink()
+    (model / "held-out/c01.nii.gz").unlink()
+    assert run("cross-validate", *flags) == 0 and read_json(model / "ensemble.json") == listed
+    assert (model / "fold_2/weights.npz").stat().st_mtime_ns == written
+
+    for seed in range(6):
+        specked = volumes(seed)[1]
+        specked[-1, -1, -1] = 1
+        save(model / f"held-out/c{seed:02}.nii.gz", specked)
+    assert run("cross-validate", *flags) == 0
+    assert read_json(model / "validation/metrics.json")["mean_dice"] == 1
+    assert read_json(model / "ensemble.json")["clean_up"]["1"]["least_ml"] == 0.02
+
+    moved, scan = shutil.move(model, tmp_path / "moved"), save(tmp_path / "new.nii", volumes(9)[0])
+    sizes = []
+    for flags in ((), ("--no-clean-up",)):
+        assert predict(moved, scan, tmp_path / "masks", *flags) == 0
+        sizes.append(float(read_csv(tmp_path / "masks/volumes.csv")[0]["volume_ml"]))
+    assert sizes[0] < sizes[1] and "2 networks" in capsys.readouterr().out
+    (moved / "ensemble.json").write_text(json.dumps(listed | {"runs": ["../elsewhere"]}))
+    assert predict(moved, scan, tmp_path / "masks") == 2

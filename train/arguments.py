@@ -1,0 +1,173 @@
+"""The flags of `python -m train` and its other commands."""
+
+import argparse
+import math
+
+from prep.console import add_max_rejected, add_source_arguments, at_least
+
+
+def add_training(parser: argparse.ArgumentParser, command: str) -> None:
+    add, preview = parser.add_argument, command == "preview"
+    add("--data", required=True, metavar="DATA", help="the output of python -m prep")
+    add("--output", required=True, metavar="FILE.png" if preview else "RUN")
+    add(
+        "--config",
+        metavar="FILE",
+        help="JSON with any settings, or a run's config.json to repeat it; flags come first",
+    )
+    if command != "cross-validate":
+        add(
+            "--fold",
+            type=_fold,
+            metavar="K|all",
+            help="the fold to hold out and score; all trains on everything; default: 0",
+        )
+    add("--seed", type=at_least(0), metavar="S", help="default: 0")
+    add(
+        "--patch",
+        type=_patch,
+        metavar="X,Y,Z",
+        help="any size; default: the plan's, fitted to the device and the budget",
+    )
+    add(
+        "--augmentation",
+        choices=("none", "light", "full"),
+        help="default: full" if preview else "default: to suit the budget",
+    )
+    if preview:
+        return
+    budget = parser.add_mutually_exclusive_group()
+    budget.add_argument("--steps", type=at_least(1), metavar="N", help="for each fold")
+    budget.add_argument(
+        "--minutes",
+        type=float,
+        metavar="M",
+        help="for the whole command, validation included; default: to suit the device and data",
+    )
+    _add_precision(parser)
+    add("--batch-size", type=at_least(1), metavar="N", help="over all devices")
+    add(
+        "--accumulate",
+        type=at_least(1),
+        metavar="N",
+        help="batches whose gradients make one step; default: 1",
+    )
+    add("--filters", type=at_least(1), metavar="N", help="in the first stage")
+    add("--architecture", choices=("light", "full"), help="full is nnU-Net's network")
+    add("--learning-rate", type=float, metavar="RATE", help="the peak rate")
+    add("--init", metavar="RUN", help="fine-tune from this run; its labels and channels may differ")
+    add(
+        "--ignore-label",
+        type=at_least(1),
+        metavar="VALUE",
+        help="a mask value that counts in no loss or score",
+    )
+    add(
+        "--patience",
+        type=at_least(1),
+        metavar="N",
+        help="stop after N checks in which held-out Dice has not risen",
+    )
+    add("--validate-cases", type=at_least(0), metavar="N", help="score at most N cases at the end")
+    add("--checkpoint-seconds", type=float, metavar="N", help="default: 120")
+
+
+def add_predict(parser: argparse.ArgumentParser, _: str) -> None:
+    add = parser.add_argument
+    _add_model(parser)
+    add(
+        "--input",
+        required=True,
+        metavar="SOURCE",
+        help="one scan, a folder of scans, or any source that python -m prep takes",
+    )
+    add("--output", required=True, metavar="DIR", help="gets <id>.nii.gz for each scan")
+    for flag, text in (
+        ("--probabilities", "also write probabilities/<id>.nii.gz, with a volume for each label"),
+        ("--no-mirror", "do not average mirrored copies: up to 8 times faster"),
+        ("--no-clean-up", "keep the components that a cross-validated model would drop"),
+        ("--overwrite", "write every mask anew, even over a file from another program"),
+    ):
+        add(flag, action="store_true", help=text)
+    _add_precision(parser, "auto")
+    add_max_rejected(parser)
+    add_source_arguments(parser)
+
+
+def add_evaluate(parser: argparse.ArgumentParser, _: str) -> None:
+    add = parser.add_argument
+    add(
+        "--predictions",
+        required=True,
+        action="append",
+        metavar="DIR",
+        help="masks named by case; give it twice for the first minus the second",
+    )
+    add(
+        "--truth",
+        required=True,
+        metavar="SOURCE",
+        help="a folder of masks, or any source that python -m prep takes",
+    )
+    add("--output", required=True, metavar="DIR", help="gets report.html, JSON and CSV")
+    add("--images", metavar="DIR", help="scans named by case, to draw on if SOURCE has none")
+    add("--labels", metavar="FILE", help="JSON with the labels and regions to score")
+    add("--ignore-label", type=at_least(1), metavar="VALUE", help="a true value to leave out")
+    add(
+        "--tolerance-mm",
+        type=_distance,
+        default=1.0,
+        metavar="MM",
+        help="of surface Dice; default: 1",
+    )
+    add(
+        "--only-predicted",
+        action="store_true",
+        help="leave out the cases with no prediction, which else get the worst scores",
+    )
+    add_max_rejected(parser)
+    add_source_arguments(parser)
+
+
+def add_export(parser: argparse.ArgumentParser, _: str) -> None:
+    _add_model(parser)
+    parser.add_argument("--output", required=True, metavar="DIR")
+    parser.add_argument(
+        "--onnx",
+        action=argparse.BooleanOptionalAction,
+        help="also write model.onnx; default: if the onnx extra is installed",
+    )
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        required=True,
+        action="append",
+        metavar="RUN",
+        help="the output of training or of cross-validate; repeat it for an ensemble",
+    )
+
+
+def _add_precision(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    choices = ("auto", "float32", "mixed_float16", "mixed_bfloat16")
+    parser.add_argument("--precision", choices=choices, default=default, help="default: auto")
+
+
+def _distance(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more, such as 1.5")
+
+
+def _fold(text: str) -> int | str:
+    return text if text == "all" else at_least(0)(text)
+
+
+def _patch(text: str) -> tuple[int, ...]:
+    if text.count(",") != 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not three sizes, such as 128,128,128")
+    return tuple(map(at_least(1), text.split(",")))

@@ -1,0 +1,135 @@
+"""`python -m train cross-validate`: trains each fold, and leaves them as one model."""
+
+import gc
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+import msgspec
+import nibabel
+import numpy as np
+from isal import igzip
+
+from prep.console import progress_bar
+from prep.findings import UsageError, counted
+from prep.records.dataset import exclusive
+from prep.records.record import Record
+from prep.scans.masks import read_mask
+from prep.scans.write import mask_file_name
+from prep.storage import write_json
+from train.cross_validate.choose import choose_clean_up
+from train.fit.run import train
+from train.inputs.data import Data, case_count
+from train.predict.clean_up import Rule, cleaned
+from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, ENSEMBLE_FILE, EnsembleFile
+from train.run_folder import CONFIG_FILE, FORMAT_VERSION, METRICS_FILE, read_config
+from train.score.dice import Scores, dice_text, score_record, summarise
+from train.score.validation import read_scores
+from train.settings import Settings
+from train.targets import Targets
+
+_MASKS_FOLDER = "held-out"
+# The rest of `--minutes` is for pooling.
+_FOR_FOLDS = 0.98
+
+
+def cross_validate(data: Data, output: str, requested: Settings, started: float) -> None:
+    storage, masks = data.storage, os.path.join(output, _MASKS_FOLDER)
+    folds = [fold for fold in range(data.manifest.folds) if data.held_out(fold)]
+    if len(folds) < 2:
+        raise UsageError(
+            f"{data.path} has cases in {counted(len(folds), 'fold')}, and cross-validation needs "
+            "two or more. Use python -m train."
+        )
+    if storage.is_file(os.path.join(output, CONFIG_FILE)):
+        raise UsageError(f"{output} holds a single run. Use another --output.")
+    minutes = requested.minutes and round(_FOR_FOLDS * requested.minutes / len(folds), 4)
+    if minutes:
+        print(f"{len(folds)} folds share {requested.minutes:g} minutes: {minutes:.3g} for each.")
+    names = [f"fold_{fold}" for fold in folds]
+    with exclusive(output):
+        parts = []
+        for fold, name in zip(folds, names, strict=True):
+            print(f"\nFold {fold}", flush=True)
+            run, most = os.path.join(output, name), requested.validate_cases
+            # Given, so that a short budget never leaves a case unscored.
+            most = case_count(data.held_out(fold)) if most is None else most
+            settings = msgspec.structs.replace(
+                requested, fold=fold, minutes=minutes, validate_cases=most
+            )
+            _forget_partial_scores(data, run, masks, most)
+            parts.append(train(data, run, settings, started=started, masks=masks))
+            gc.collect()  # The pool of decoded cases.
+            started = time.monotonic()
+        targets = read_config(storage, os.path.join(output, names[0])).targets
+        cases = [case for part in parts for case in part.cases]
+        before = after = summarise(cases, targets, sum(part.held_out for part in parts))
+        compared = (
+            (targets.class_table[record.source_label()], predicted, record.source_grid.voxel_ml)
+            for record, predicted in _held_out(data, masks, before, targets, "Trying clean-ups")
+        )
+        if rules := choose_clean_up(compared, targets, data.plan):
+            after = _cleaned_scores(data, masks, before, targets, rules)
+        write_json(storage, os.path.join(output, BEFORE_CLEAN_UP_FILE), before)
+        write_json(storage, os.path.join(output, METRICS_FILE), after)
+        listed = EnsembleFile(FORMAT_VERSION, tuple(names), rules)
+        write_json(storage, os.path.join(output, ENSEMBLE_FILE), listed)
+    _print(before, after, rules, names)
+    print(f"Predict with --model {output}. The held-out masks are in {masks}.")
+
+
+def _forget_partial_scores(data: Data, run: str, masks: str, wanted: int) -> None:
+    """Has a finished fold validated again, if it scored too few cases or their masks are gone."""
+    storage, path = data.storage, os.path.join(run, METRICS_FILE)
+    if storage.is_file(path):
+        scores = read_scores(storage, run)
+        kept = {*storage.list(masks).files} & {mask_file_name(one.case) for one in scores.cases}
+        if len(kept) < max(len(scores.cases), min(wanted, scores.held_out)):
+            storage.delete(path)
+
+
+def _held_out(
+    data: Data, masks: str, scores: Scores, targets: Targets, title: str
+) -> Iterator[tuple[Record, np.ndarray]]:
+    """Each scored case's record, with the classes that its fold predicted."""
+    ids = {case.case for case in scores.cases}
+    shards = [shard for shard in data.manifest.shards if ids.intersection(shard.cases)]
+    with progress_bar(title, len(ids)) as bar:
+        for record in (one for one in data.records(shards) if one.case_id in ids):
+            path = os.path.join(masks, mask_file_name(record.case_id))
+            image = nibabel.Nifti1Image.from_bytes(igzip.decompress(data.storage.read(path)))
+            mask = read_mask(np.asarray(image.dataobj), targets.values, path)
+            yield record, mask.as_classes_of(targets.values)
+            bar.update()
+
+
+def _cleaned_scores(
+    data: Data, masks: str, before: Scores, targets: Targets, rules: Mapping[int, Rule]
+) -> Scores:
+    cases = [
+        score_record(
+            record, cleaned(predicted, targets.values, rules, record.source_grid.voxel_ml), targets
+        )
+        for record, predicted in _held_out(data, masks, before, targets, "Cleaning up")
+    ]
+    return summarise(cases, targets, before.held_out)
+
+
+def _print(before: Scores, after: Scores, rules: Mapping[int, Rule], runs: Sequence[str]) -> None:
+    print(f"\nDice over {len(runs)} folds, before → after clean-up:")
+    for old, new, rule in (
+        *(
+            (mean, after.labels[v], f"; {rules.get(v, Rule())}")
+            for v, mean in before.labels.items()
+        ),
+        *((mean, after.regions[name], "") for name, mean in before.regions.items()),
+    ):
+        print(
+            f"  {old.name}: {dice_text(old.mean_dice)} over {counted(old.count, 'case')} → "
+            f"{dice_text(new.mean_dice)} over {new.count:,}{rule}"
+        )
+    print(
+        f"Mean Dice {dice_text(before.mean_dice)} → {dice_text(after.mean_dice)}, on "
+        f"{len(before.cases):,} of {counted(before.held_out, 'case')}. The clean-up was chosen on "
+        "these same cases, so report the first figure."
+    )

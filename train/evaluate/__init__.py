@@ -1,0 +1,1 @@
+"""`train evaluate`: any tool's masks against the truth. Nothing here imports TensorFlow."""

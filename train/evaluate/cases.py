@@ -1,0 +1,121 @@
+"""Scores one case's predictions, and names the structures of them all."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from prep import machine
+from prep.findings import BadCase, Finding, some
+from prep.scans.formats import open_scan
+from prep.scans.grid import Grid
+from prep.scans.masks import Mask
+from prep.sources.case import Labels
+from train.evaluate.measures import Measures, Shapes, Structure, measure, worst
+from train.evaluate.pairs import Pair, Request, load_mask
+
+# A mask as float64, both masks as classes, and the copies in which borders are sought.
+_BYTES_PER_VOXEL = 14
+_MISSING = "Predict it. If it was never meant to be, pass --only-predicted."
+
+
+class Side(NamedTuple):
+    """One prediction's scores by structure. `absent` stands for those that it has no entry for."""
+
+    measures: dict[int | str, Measures]
+    absent: Measures | None
+
+    def of(self, structure: Structure) -> Measures | None:
+        return self.measures.get(structure.key, self.absent)
+
+
+class Scored(NamedTuple):
+    """`sides` has an entry for each folder, or none if the truth is unusable."""
+
+    pair: Pair
+    sides: list[Side]
+    findings: list[Finding]
+
+    @property
+    def patient(self) -> str:
+        """A case with no patient is its own, whatever other patients are called."""
+        case = self.pair.case
+        return f"patient {case.patient}" if case.patient else f"case {case.id}"
+
+
+def structures_of(labels: Labels, found: Iterable[int]) -> list[Structure]:
+    """The declared labels, or else the values found; then the regions."""
+    names = labels.names or {value: f"label {value}" for value in sorted(set(found))}
+    return [
+        *(Structure(v, name, (v,)) for v, name in names.items() if v not in (0, labels.ignore)),
+        *(Structure(name, name, values) for name, values in labels.regions.items()),
+    ]
+
+
+def score_pair(pair: Pair, labels: Labels, request: Request) -> Scored:
+    case, findings = pair.case, list[Finding]()
+    if case.label is None:
+        assert case.fault is not None
+        return Scored(pair, [], [case.fault])
+    try:
+        with machine.gate().reserve(_BYTES_PER_VOXEL * _voxels(case.label)):
+            truth, grid, _ = load_mask(case.label, case.label, align=False)
+            findings += _undeclared(truth, labels, case.label)
+            shapes, sides = Shapes(truth), []
+            for folder, path in zip(request.predictions, pair.predictions, strict=True):
+                try:
+                    if path is None:
+                        raise BadCase(
+                            "no-prediction", "the prediction is missing", _MISSING, folder
+                        )
+                    predicted, _, warnings = load_mask(path, case.label, request.align)
+                    findings += [*set(warnings), *_undeclared(predicted, labels, path)]
+                    absent = None
+                except BadCase as error:
+                    cause = f"{error.finding.cause}, so it gets the worst scores"
+                    findings.append(msgspec.structs.replace(error.finding, cause=cause))
+                    # Even where the truth is empty: the lost mask may have invented something.
+                    predicted, absent = Mask(np.zeros_like(truth.classes), (0,)), worst(grid)
+                forget_ignored(predicted, truth, labels)
+                values = (*truth.values, *predicted.values)
+                measures = _measures(shapes, Shapes(predicted), values, labels, grid, request)
+                sides.append(Side(measures, absent))
+    except BadCase as error:
+        cause = f"{error.finding.cause}, so the case is left out"
+        return Scored(pair, [], [msgspec.structs.replace(error.finding, cause=cause)])
+    return Scored(pair, sides, findings)
+
+
+def forget_ignored(predicted: Mask, truth: Mask, labels: Labels) -> None:
+    if labels.ignore in truth.values:
+        predicted.classes[truth.classes == truth.values.index(labels.ignore)] = 0
+
+
+def _voxels(path: str) -> int:
+    try:
+        return math.prod(open_scan(path).grid.shape)
+    except Exception:  # Loading it names the cause.
+        return 0
+
+
+def _measures(
+    truth: Shapes,
+    predicted: Shapes,
+    values: Iterable[int],
+    labels: Labels,
+    grid: Grid,
+    request: Request,
+) -> dict[int | str, Measures]:
+    return {
+        structure.key: found
+        for structure in structures_of(labels, values)
+        if (found := measure(truth, predicted, structure.values, grid, request.tolerance_mm))
+    }
+
+
+def _undeclared(mask: Mask, labels: Labels, path: str) -> list[Finding]:
+    extra = sorted(set(mask.values) - {*labels.names, labels.ignore}) if labels.names else []
+    cause = f"the mask holds undeclared values, which count as background: {some(extra)}"
+    return [Finding("mask-values", cause, "Declare them with --labels.", path)] if extra else []

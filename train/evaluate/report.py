@@ -1,0 +1,127 @@
+"""Evaluation's `report.html`: the means, then the worst cases with both outlines on the scan."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from prep import machine
+from prep.findings import BadCase, Finding
+from prep.report.pictures import busiest_point, colour, jpeg_of, three_views
+from prep.report.text import html_text
+from prep.scans.align import place
+from prep.scans.formats import open_scan
+from prep.scans.grid import Box, Grid, as_shape, bounding_box, whole
+from prep.scans.load import faults_as_bad_case
+from prep.scans.masks import Mask
+from prep.sources.case import Labels
+from train.ahead import ahead
+from train.evaluate.cases import Scored, forget_ignored
+from train.evaluate.measures import AVERAGED, Structure
+from train.evaluate.pairs import Request, load_mask
+from train.evaluate.summary import Summary
+
+_PICTURES, _FINDINGS, _PIXELS = 24, 200, 256
+# As values for `colour`: the truth is green, the first prediction red and the second yellow.
+_COLOURS = (0, 4, 1, 3)
+
+
+class Ranked(NamedTuple):
+    """A case with its mean Dice, and the structure that it does worst on."""
+
+    dice: float
+    scored: Scored
+    structure: Structure
+
+
+def render_report(
+    request: Request,
+    summaries: Sequence[Summary],
+    scored: Sequence[Scored],
+    structures: Sequence[Structure],
+    labels: Labels,
+    findings: Sequence[Finding],
+    facts: Mapping[str, object],
+) -> bytes:
+    worst = _ranked(scored, structures)[:_PICTURES]
+    pictures = ahead(lambda one: _picture(one, labels, request.align), worst, machine.cores())
+    context = {
+        **facts,
+        "summaries": summaries,
+        "titles": AVERAGED,
+        "findings": findings,
+        "most_findings": _FINDINGS,
+        "worst": list(zip(worst, pictures, strict=True)),
+        "legend": list(
+            zip(("truth", *request.predictions), map(colour, _COLOURS[1:]), strict=False)
+        ),
+        "number": number,
+    }
+    return html_text("train.evaluate", "report.html.jinja", context)
+
+
+def number(value: float | None, metric: str = "dice") -> str:
+    return "–" if value is None else f"{value:.2f}" if metric.endswith("_mm") else f"{value:.3f}"
+
+
+def _ranked(scored: Sequence[Scored], structures: Sequence[Structure]) -> list[Ranked]:
+    ranked = []
+    for one in scored:
+        if found := [(m.dice, s) for s in structures if (m := one.sides[0].of(s))]:
+            dice = np.mean([dice for dice, s in found if isinstance(s.key, int)])
+            ranked.append(Ranked(float(dice), one, min(found, key=lambda pair: pair[0])[1]))
+    # The findings name the cases with no prediction, which would else fill the gallery.
+    return sorted(ranked, key=lambda one: (one.scored.sides[0].absent is not None, one.dice))
+
+
+def _picture(ranked: Ranked, labels: Labels, align: bool) -> tuple[str, bool]:
+    """A JPEG in base 64, and whether the scan is in it."""
+    (case, predictions), sides, _ = ranked.scored
+    assert case.label is not None
+    grid = open_scan(case.label).grid.in_ras_order()
+    with machine.gate().reserve(14 * int(np.prod(grid.shape))):
+        truth = load_mask(case.label, case.label, align)[0]
+        outlines = [_inside(truth, ranked.structure)]
+        for path, side in zip(predictions, sides, strict=True):
+            if path is None or side.absent:
+                outlines.append(np.zeros_like(outlines[0]))
+            else:
+                predicted = load_mask(path, case.label, align)[0]
+                forget_ignored(predicted, truth, labels)
+                outlines.append(_inside(predicted, ranked.structure))
+        image = _scan_on(grid, case.images[0]) if case.images else None
+        box = _with_context(bounding_box(outlines[0] | outlines[1]) or whole(grid.shape), grid)
+        first, *others = (one[box] * np.uint8(n) for n, one in enumerate(outlines, 1))
+        wrong = outlines[0][box] != outlines[1][box]
+        point = busiest_point(wrong if wrong.any() else first)
+        shown = np.zeros_like(first) if image is None else image[box]
+        views = three_views(shown, first, _COLOURS, grid.spacing_mm, _PIXELS, point, others)
+    return base64.b64encode(jpeg_of(views)).decode(), image is not None
+
+
+def _inside(mask: Mask, structure: Structure) -> np.ndarray:
+    inside = np.zeros(mask.classes.shape, bool, order="F")
+    for value in set(structure.values) & set(mask.values[1:]):
+        inside |= mask.classes == mask.values.index(value)
+    return inside
+
+
+def _scan_on(grid: Grid, path: str) -> np.ndarray | None:
+    """None if it cannot be read: a scan is only the picture's backdrop."""
+    with suppress(BadCase, PermissionError), faults_as_bad_case(path):
+        scan = open_scan(path)
+        placement, _ = place(scan, "image", scan, grid, align=True)
+        return placement.apply(np.nan_to_num(scan.read()[..., 0], copy=False), order=1, fill=0)
+    return None
+
+
+def _with_context(box: Box, grid: Grid) -> Box:
+    """A cube in millimetres around the box, as far as the scan reaches."""
+    starts, stops = np.array([(side.start, side.stop) for side in box]).T
+    side_mm = max(1.5 * ((stops - starts) * grid.spacing_mm).max(), 48 * min(grid.spacing_mm))
+    sizes = np.minimum(grid.shape, np.ceil(side_mm / np.array(grid.spacing_mm))).astype(int)
+    first = as_shape(np.clip((starts + stops - sizes) // 2, 0, grid.shape - sizes))
+    x, y, z = (slice(start, start + size) for start, size in zip(first, sizes, strict=True))
+    return x, y, z

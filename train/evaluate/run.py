@@ -1,0 +1,104 @@
+"""`python -m train evaluate`: scores every case, and writes the JSON, the tables and the report."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from prep import machine
+from prep.console import print_findings, progress_bar
+from prep.findings import UsageError, counted
+from prep.planning.plan import PLAN_FILE
+from prep.report.text import FINDINGS_FILE, csv_text, findings_csv
+from prep.storage import Storage, write_json
+from train.ahead import ahead
+from train.evaluate.cases import Scored, score_pair, structures_of
+from train.evaluate.means import Estimate
+from train.evaluate.measures import Measures, Structure
+from train.evaluate.pairs import Request, find_pairs
+from train.evaluate.report import number, render_report
+from train.evaluate.summary import Summary, summarise
+
+_FORMAT_VERSION = 1
+
+
+def evaluate(request: Request) -> int:
+    """Returns the number of cases whose truth or prediction is missing or unusable."""
+    storage = Storage()
+    if storage.is_file(os.path.join(request.output, PLAN_FILE)):
+        raise UsageError(f"{request.output} has a data set's own report. Use another --output.")
+    pairs, labels, findings, left_out = find_pairs(storage, request)
+    os.makedirs(request.output, exist_ok=True)
+    scored = []
+    with progress_bar("Scoring", len(pairs)) as bar:
+        for one in ahead(lambda pair: score_pair(pair, labels, request), pairs, machine.cores()):
+            findings += [finding.of_case(one.pair.case.id) for finding in one.findings]
+            scored += [one] if one.sides else []
+            bar.update()
+    findings.sort(key=lambda finding: not finding.rejects)
+    print_findings(findings)
+    if not scored:
+        raise UsageError(f"no true mask of {request.truth} can be used, so nothing was scored.")
+    keys = (key for one in scored for side in one.sides for key in side.measures)
+    structures = structures_of(labels, (key for key in keys if isinstance(key, int)))
+    summaries = summarise(scored, structures, request.predictions)
+    rejected = len({finding.case for finding in findings if finding.rejects})
+    facts = {
+        "truth": request.truth,
+        "tolerance_mm": request.tolerance_mm,
+        "patients": len({one.patient for one in scored}),
+        "rejected": rejected,
+        "left_out": left_out,
+    }
+    report = render_report(request, summaries, scored, structures, labels, findings, facts)
+    for name, content in (
+        ("cases.csv", csv_text(_case_rows(scored, structures, request.predictions))),
+        ("means.csv", csv_text(_mean_rows(summaries))),
+        (FINDINGS_FILE, findings_csv(findings)),
+        ("report.html", report),
+    ):
+        storage.write(os.path.join(request.output, name), content)
+    metrics = {"format_version": _FORMAT_VERSION} | facts | msgspec.structs.asdict(summaries[0])
+    metrics |= dict(zip(("baseline", "difference"), summaries[1:], strict=False))
+    write_json(storage, os.path.join(request.output, "metrics.json"), metrics)
+    _print(summaries)
+    unasked = f", {left_out:,} with no prediction left out" if left_out else ""
+    print(
+        f"{counted(len(scored), 'case')} scored, {rejected:,} rejected{unasked}. See "
+        f"{os.path.join(request.output, 'report.html')}"
+    )
+    return rejected
+
+
+def _case_rows(
+    scored: Sequence[Scored], structures: Sequence[Structure], folders: Sequence[str]
+) -> Iterator[Sequence[object]]:
+    fields = Measures.__struct_fields__
+    yield "case", "label", "name", *fields, "predicted", "predictions"
+    for one in scored:
+        for folder, side in zip(folders, one.sides, strict=True):
+            for structure in structures:
+                found = side.of(structure)
+                cells = [getattr(found, field, None) for field in fields]
+                label = structure.key if isinstance(structure.key, int) else None
+                yield one.pair.case.id, label, structure.name, *cells, not side.absent, folder
+
+
+def _mean_rows(summaries: Sequence[Summary]) -> Iterator[Sequence[object]]:
+    yield "name", "metric", *Estimate.__struct_fields__, "predictions"
+    for summary in summaries:
+        for row in summary.rows:
+            for metric, estimate in row.means.items():
+                yield row.name, metric, *msgspec.structs.astuple(estimate), summary.predictions
+
+
+def _print(summaries: Sequence[Summary]) -> None:
+    for summary in summaries:
+        print(f"{summary.predictions}:")
+        for row in summary.rows:
+            dice, distance = row.means["dice"], row.means["hd95_mm"].mean
+            interval = "" if dice.low is None else f" ({number(dice.low)} to {number(dice.high)})"
+            print(
+                f"  {row.name}: Dice {number(dice.mean)}{interval}, HD95 "
+                f"{number(distance, '_mm')} mm, over {counted(dice.count, 'case')}"
+            )

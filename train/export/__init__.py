@@ -1,0 +1,1 @@
+"""`train export`: a model for programs that have none of voxshard's code."""

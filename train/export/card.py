@@ -1,0 +1,117 @@
+"""The model card: what the model learnt from, how to call it, how well it did, and its limits."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from prep.findings import counted, times
+from prep.planning.plan import Channel
+from prep.storage import Storage, read_json
+from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, Ensemble
+from train.run_folder import METRICS_FILE
+from train.score.dice import Scores, dice_text
+
+_NORMALISATIONS = {
+    "zscore": "subtract the scan's mean, and divide by its standard deviation",
+    "zscore_nonzero": "standardise within the scan's non-zero region, holes filled; 0 outside",
+    "none": "leave it as it is",
+}
+
+
+def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> bytes:
+    plan, targets, cohort = ensemble.plan, ensemble.targets, ensemble.plan.cohort
+    patches = " or ".join(dict.fromkeys(times(config.patch) for config in ensemble.configs))
+    mirrored = set.intersection(*(set(config.mirror_axes) for config in ensemble.configs))
+    networks = len(ensemble.runs)
+    kind = "A 3D U-Net" if networks == 1 else f"The mean logits of {networks} 3D U-Nets"
+    lines = [
+        "# Model card\n",
+        f"{kind} for segmentation, trained with voxshard.",
+        "**It is research software and no medical device.**\n",
+        "## Data\n",
+        f"The plan was made from {counted(cohort.cases, 'case')}, with spacings from",
+        f"{times(cohort.finest_spacing_mm)} to {times(cohort.coarsest_spacing_mm)} mm.",
+        f"Their median shape, once preprocessed, is {times(cohort.median_shape)}.\n",
+        "## Input\n",
+        f"`image` is float32, batch × X × Y × Z × {len(plan.channels)}, of any size.",
+        "The model does no preprocessing, so first:\n",
+        "1. Swap and reverse the axes until they are nearest to RAS.",
+        "2. Crop to the box in which any channel is non-zero.",
+        "3. Normalise each channel as the table says.",
+        f"4. Resample to {times(plan.spacing_mm)} mm, with cubic splines.\n",
+        "| Channel | Name | Usual raw values | Normalisation |\n|---|---|---|---|",
+        *(
+            f"| {n} | {_text(one.name)} | {raw.low:g} to {raw.high:g} | {_normalisation(one)} |"
+            for n, (one, raw) in enumerate(zip(plan.channels, cohort.intensities, strict=True))
+        ),
+        "\n`plan.json` has these numbers in full.\n",
+        "## Output\n",
+        f"`logits` is float32, batch × X × Y × Z × {len(targets.output_names)}.",
+        "Each is a region's, for a sigmoid. A voxel's label is the one whose regions have the "
+        "largest sum of logits, which for background is 0.\n"
+        if targets.regions
+        else "The largest gives a voxel's label.\n",
+        "| Output | Name | Mask values |\n|---|---|---|",
+        *(
+            f"| {n} | {_text(name)} | {', '.join(map(str, values))} |"
+            for n, (name, values) in enumerate(
+                targets.regions.items() or [(one.name, [one.value]) for one in targets.labels]
+            )
+        ),
+        "\n## Scores\n",
+        "Mean Dice on held-out cases, each on its own grid and predicted by one network alone.\n",
+        *_scores(storage, models),
+        "## Limits\n",
+        f"- It learnt from patches of {patches} and normalises over whatever it is given, so other",
+        "  sizes give other values. The scores come from windows of that size, overlapping by",
+        "  half, with Gaussian weights.",
+        *(
+            [f"- Copies mirrored on {', '.join('xyz'[a] for a in sorted(mirrored))} were averaged."]
+            if mirrored
+            else []
+        ),
+        *(
+            f"- Not part of the export: for label {value}, {rule}."
+            for value, rule in ensemble.clean_up.items()
+        ),
+        "- The scores hold for scans like the training data. Other scanners, protocols and",
+        "  patients were not tested.",
+        "- Unlike `python -m train predict`, it checks no input: a wrong orientation, spacing or",
+        "  order of channels gives a plausible, wrong mask.\n",
+    ]
+    return "\n".join(lines).encode()
+
+
+def _scores(storage: Storage, models: Sequence[str]) -> Iterator[str]:
+    for number, model in enumerate(models, 1):
+        title = f"Model {number}" if len(models) > 1 else "This model"
+        files = {title: METRICS_FILE}
+        if storage.is_file(os.path.join(model, BEFORE_CLEAN_UP_FILE)):
+            files = {
+                f"{title}, all folds": BEFORE_CLEAN_UP_FILE,
+                f"{title}, after a clean-up chosen on these cases": METRICS_FILE,
+            }
+        for title, name in files.items():
+            path = os.path.join(model, name)
+            scores = read_json(storage, path, Scores) if storage.is_file(path) else None
+            if scores is None or not scores.cases:
+                yield f"{title} was never scored on held-out cases.\n"
+                continue
+            yield f"| {title} | Dice | Cases |\n|---|---|---|"
+            for mean in (*scores.labels.values(), *scores.regions.values()):
+                yield f"| {_text(mean.name)} | {dice_text(mean.mean_dice)} | {mean.count:,} |"
+            yield f"| Mean of labels | {dice_text(scores.mean_dice)} | {len(scores.cases):,} |\n"
+
+
+def _normalisation(channel: Channel) -> str:
+    if channel.normalisation != "ct" or not (window := channel.window):
+        return _NORMALISATIONS[channel.normalisation]
+    return (
+        f"clip to {window.low:g}..{window.high:g}, subtract {window.mean:g}, and divide by "
+        f"{window.std:g}"
+    )
+
+
+def _text(name: str) -> str:
+    """A user's name for something, which must not become Markdown or HTML."""
+    return re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", " ".join(name.split()))

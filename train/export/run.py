@@ -1,0 +1,71 @@
+"""`python -m train export`."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Sequence
+from itertools import chain
+
+import msgspec
+
+from prep.findings import UsageError
+from prep.planning.plan import PLAN_FILE, Plan, Suggested
+from prep.records.dataset import exclusive
+from prep.storage import PARTIAL, Storage, write_json
+from train.export.card import model_card
+from train.predict.ensemble import open_ensemble
+from train.run_folder import RunConfig
+from train.startup import load_tensorflow
+
+SAVED_MODEL, ONNX_FILE, CARD_FILE = "saved_model", "model.onnx", "model-card.md"
+_EXTRA = "ONNX needs the onnx extra: pip install '.[onnx]'"
+
+
+def export(models: Sequence[str], output: str, *, onnx: bool | None = None) -> None:
+    """With `onnx` None, ONNX is written if it can be. An earlier export is replaced."""
+    storage, has_extra = Storage(), importlib.util.find_spec("tf2onnx") is not None
+    if onnx and not has_extra:
+        raise UsageError(f"{_EXTRA}.")
+    ensemble = open_ensemble(storage, models)
+    card, names = model_card(storage, models, ensemble), {*chain(*storage.list(output))}
+    if CARD_FILE not in names and (taken := {SAVED_MODEL, ONNX_FILE, PLAN_FILE} & names):
+        raise UsageError(f"{output} holds a {min(taken)} of its own. Use another --output.")
+
+    def path(name: str) -> str:
+        return os.path.join(output, name)
+
+    with exclusive(output):
+        load_tensorflow()
+        from train.export.graph import Graph
+
+        graph, temporary = Graph(ensemble), path(f".{SAVED_MODEL}{PARTIAL}")
+        shutil.rmtree(temporary, ignore_errors=True)
+        graph.write_saved_model(temporary)
+        converted = graph.onnx() if has_extra and onnx is not False else None
+        # The old model goes before the new card comes, so that no card describes another model.
+        shutil.rmtree(path(SAVED_MODEL), ignore_errors=True)
+        storage.delete(path(ONNX_FILE))
+        storage.write(path(CARD_FILE), card)
+        write_json(storage, path(PLAN_FILE), _as_trained(ensemble.configs[0]))
+        os.rename(temporary, path(SAVED_MODEL))
+        if converted:
+            storage.write(path(ONNX_FILE), converted)
+    written = [SAVED_MODEL, *[ONNX_FILE] * bool(converted), PLAN_FILE]
+    print(f"Wrote {', '.join(written)} and {CARD_FILE} to {output}.")
+    if onnx is None and not has_extra:
+        print(f"{_EXTRA}.")
+
+
+def _as_trained(config: RunConfig) -> Plan:
+    """The plan, with what training settled in place of its suggestions."""
+    targets = config.targets
+    settled = Suggested(
+        config.patch,
+        config.batch_size,
+        config.network,
+        config.settings.mirror_axes or (),
+        targets.ignore_label,
+        {name: tuple(values) for name, values in targets.regions.items()},
+    )
+    reasons = {k: v for k, v in config.plan.reasons.items() if k.startswith(("spacing", "channel"))}
+    return msgspec.structs.replace(config.plan, suggested=settled, reasons=reasons)

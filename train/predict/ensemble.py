@@ -1,0 +1,108 @@
+"""Opens what `--model` names, runs or cross-validated folders, as one model."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+import numpy as np
+import xxhash
+
+from prep.findings import UsageError, some
+from prep.planning.plan import Checked, Plan
+from prep.storage import Storage, check_version, read_json
+from train.predict.clean_up import Rule
+from train.run_folder import FORMAT_VERSION, RunConfig, read_config, read_weights
+from train.targets import Targets
+
+ENSEMBLE_FILE = "ensemble.json"
+BEFORE_CLEAN_UP_FILE = "validation/metrics-before-clean-up.json"
+_FolderName = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\Z")]
+
+
+class EnsembleFile(Checked, frozen=True):
+    """`runs` are folders beside the file. `clean_up` is keyed by label value."""
+
+    format_version: int
+    runs: Annotated[tuple[_FolderName, ...], msgspec.Meta(min_length=1)]
+    clean_up: dict[int, Rule]
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    runs: tuple[str, ...]
+    configs: tuple[RunConfig, ...]
+    weights: tuple[dict[str, np.ndarray], ...]
+    clean_up: dict[int, Rule]
+
+    @property
+    def plan(self) -> Plan:
+        return self.configs[0].plan
+
+    @property
+    def targets(self) -> Targets:
+        return self.configs[0].targets
+
+    @property
+    def digest(self) -> str:
+        """Changes with anything that could change a mask."""
+        digest = xxhash.xxh3_128(msgspec.json.encode([self.configs, self.clean_up]))
+        for weights in self.weights:
+            for name in sorted(weights):
+                digest.update(weights[name].tobytes())
+        return digest.hexdigest()
+
+
+def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = True) -> Ensemble:
+    if not models:
+        raise UsageError("no model is given. Name the output of python -m train.")
+    runs, rules = [], []
+    for model in models:
+        path = os.path.join(model, ENSEMBLE_FILE)
+        if storage.is_file(path):
+            check_version(storage, path, FORMAT_VERSION)
+            listed = read_json(storage, path, EnsembleFile)
+            runs += [os.path.join(model, name) for name in listed.runs]
+            rules.append(listed.clean_up if clean_up else {})
+        else:
+            runs.append(model)
+            rules.append({})
+    configs = [read_config(storage, run) for run in runs]
+    for run, config in zip(runs[1:], configs[1:], strict=True):
+        _require_alike(runs[0], configs[0], run, config)
+    if any(one != rules[0] for one in rules):
+        raise UsageError(
+            f"{some(models)} cannot be combined: each has a clean-up of its own, or none. Pass "
+            "--no-clean-up."
+        )
+    if unknown := rules[0].keys() - set(configs[0].targets.values[1:]):
+        raise UsageError(
+            f"{ENSEMBLE_FILE} cleans up {some(unknown)}, which is no label. Undo that."
+        )
+    weights = tuple(read_weights(storage, run) for run in runs)
+    return Ensemble(tuple(runs), tuple(configs), weights, rules[0])
+
+
+def _require_alike(first_run: str, first: RunConfig, run: str, config: RunConfig) -> None:
+    ours, theirs = _traits(first), _traits(config)
+    for trait, value in ours.items():
+        if theirs[trait] != value:
+            raise UsageError(
+                f"{first_run} and {run} cannot be combined: they differ in {trait}, {value} "
+                f"against {theirs[trait]}. Train both with the same labels, on data converted "
+                "under one plan (--plan)."
+            )
+
+
+def _traits(config: RunConfig) -> dict[str, str]:
+    plan, targets = config.plan, config.targets
+    return {
+        "labels": str({label.value: label.name for label in targets.labels}),
+        "regions": str({name: list(values) for name, values in targets.regions.items()}),
+        "channels": str([channel.name.lower() for channel in plan.channels]),
+        "spacing": f"{list(plan.spacing_mm)} mm",
+        "normalisation": str(
+            [channel.window or channel.normalisation for channel in plan.channels]
+        ),
+    }

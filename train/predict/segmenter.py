@@ -1,0 +1,117 @@
+"""A model that is ready for scans: checks and preprocessing, the networks, and the mask."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import nibabel
+import numpy as np
+
+from prep.findings import BadCase, Finding, UsageError
+from prep.planning.fit import unlike_plan
+from prep.planning.intensities import intensities_of
+from prep.planning.plan import Plan
+from prep.scans.files import unreadable
+from prep.scans.grid import Box, Grid
+from prep.scans.load import faults_as_bad_case, open_case
+from prep.scans.nifti import scan_of_image
+from prep.scans.scan import Scan
+from prep.scans.write import mask_image
+from prep.storage import Storage
+from prep.voxels.preprocess import check_channels, preprocess
+from train.predict.clean_up import cleaned
+from train.predict.ensemble import Ensemble, open_ensemble
+from train.settings import PRECISIONS
+from train.startup import prefer_onednn
+
+Path = str | os.PathLike[str]
+
+
+class Input(NamedTuple):
+    """A preprocessed image, which covers `box` of `grid`: the grid of `scan` in RAS order."""
+
+    image: np.ndarray
+    grid: Grid
+    box: Box
+    scan: Scan
+    warnings: tuple[Finding, ...]
+
+
+def load_input(images: Sequence[str | Scan], plan: Plan, *, align: bool) -> Input:
+    first = images[0] if images else ""
+    try:
+        with faults_as_bad_case(first.path if isinstance(first, Scan) else first):
+            opened = open_case(images, align=align)
+            check_channels(opened.channels, plan)
+            loaded = opened.load()
+    except PermissionError as error:
+        raise unreadable(error) from None
+    intensities = [intensities_of(channel) for channel in loaded.channels]
+    found = (*loaded.warnings, *unlike_plan(loaded.grid.spacing_mm, intensities, plan))
+    return Input(preprocess(loaded, plan).image, loaded.grid, loaded.box, opened.first, found)
+
+
+def finished_classes(classes: np.ndarray, grid: Grid, ensemble: Ensemble) -> np.ndarray:
+    return cleaned(classes, ensemble.targets.values, ensemble.clean_up, grid.voxel_ml)
+
+
+def mask_of(classes: np.ndarray, scan: Scan, ensemble: Ensemble) -> nibabel.Nifti1Image:
+    return mask_image(ensemble.targets.values_of(classes), scan)
+
+
+class Segmenter:
+    """Loads one or more models once, and gives the masks that `python -m train predict` writes."""
+
+    def __init__(
+        self,
+        model: Path | Sequence[Path],
+        *,
+        mirror: bool = True,
+        clean_up: bool = True,
+        precision: str = "auto",
+    ) -> None:
+        if precision not in PRECISIONS:
+            raise UsageError(f"precision is {precision!r}. Use one of {', '.join(PRECISIONS)}.")
+        models = [model] if isinstance(model, str | os.PathLike) else model
+        self._ensemble = open_ensemble(
+            Storage(), [os.fspath(one) for one in models], clean_up=clean_up
+        )
+        prefer_onednn()
+        from train.device import find_device
+        from train.predict.predictor import Predictor
+
+        self._predictor = Predictor(
+            self._ensemble.configs, find_device(), mirror=mirror, precision=precision
+        )
+        self._predictor.load(self._ensemble.weights)
+
+    @property
+    def labels(self) -> dict[int, str]:
+        """The name of each value that a mask can hold."""
+        return {label.value: label.name for label in self._ensemble.targets.labels}
+
+    def __call__(self, scan: Any, *, align: bool = False) -> nibabel.Nifti1Image:
+        """`scan` is a path or a nibabel image, or a list of those with one for each channel."""
+        try:
+            parts = scan if isinstance(scan, list | tuple) and scan else [scan]
+            given = load_input(list(map(_opened, parts)), self._ensemble.plan, align=align)
+            for finding in given.warnings:
+                warnings.warn(str(finding), stacklevel=2)
+            classes = self._predictor.predict(given.image, given.grid, given.box).classes
+        except BadCase as error:
+            raise UsageError(str(error)) from None
+        return mask_of(
+            finished_classes(classes, given.grid, self._ensemble), given.scan, self._ensemble
+        )
+
+
+def _opened(scan: Any) -> str | Scan:
+    if isinstance(scan, nibabel.spatialimages.SpatialImage):
+        return scan_of_image(scan)
+    if isinstance(scan, str | os.PathLike):
+        return os.fspath(scan)
+    raise UsageError(
+        f"a scan is a path or a nibabel image, not a {type(scan).__name__}. Give an array its "
+        "geometry with nibabel.Nifti1Image(array, affine)."
+    )

@@ -1,0 +1,84 @@
+"""A mask as runs of equal voxels along x.
+
+Sizes, overlaps and connected components then cost as much as the structures' surfaces. Labelling
+each structure's bounding box would cost the whole volume, once a stray voxel widens the box.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from prep.scans.grid import Shape, as_shape
+
+
+def padded(classes: np.ndarray) -> np.ndarray:
+    """With x fastest in memory, and a rim of background, so that no neighbour wraps around."""
+    result = np.zeros(np.add(classes.shape, 2), np.uint8, order="F")
+    for y in range(0, classes.shape[1], 8):  # A few planes stay in the cache, in any layout.
+        result[1:-1, 1:-1, 1:-1][:, y : y + 8] = classes[:, y : y + 8]
+    return result
+
+
+@dataclass(frozen=True)
+class Runs:
+    """`starts` and `stops` ascend, and index the flat `padded` volume, whose shape is `shape`."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+    classes: np.ndarray
+    shape: Shape
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.stops - self.starts
+
+    def where(self, chosen: np.ndarray) -> "Runs":
+        return Runs(self.starts[chosen], self.stops[chosen], self.classes[chosen], self.shape)
+
+    def of_classes(self, classes: Sequence[int]) -> "Runs":
+        return self.where(np.isin(self.classes, classes))
+
+    def voxels(self) -> tuple[np.ndarray, ...]:
+        """Their x, y and z in the mask."""
+        flat = _ranges(self.starts, self.stops)[1]
+        return tuple(index - 1 for index in np.unravel_index(flat, self.shape, order="F"))
+
+    def components(self) -> np.ndarray:
+        """Each run's component, from 0. Voxels are joined by a face, an edge or a corner."""
+        row, plane = self.shape[0], self.shape[0] * self.shape[1]
+        pairs = [
+            self._meeting(self.starts + shift - 1, self.stops + shift + 1)
+            for shift in (0, row, plane - row, plane, plane + row)
+        ]
+        first, second = np.concatenate(pairs, axis=1)
+        count = len(self.starts)
+        graph = sparse.coo_array((np.ones(len(first), bool), (first, second)), (count, count))
+        return sparse.csgraph.connected_components(graph, directed=False)[1]
+
+    def overlaps(self, other: "Runs") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each two runs that share voxels: the index here, the one in `other`, and how many."""
+        ours, theirs = other._meeting(self.starts, self.stops)
+        stops = np.minimum(self.stops[ours], other.stops[theirs])
+        return ours, theirs, stops - np.maximum(self.starts[ours], other.starts[theirs])
+
+    def _meeting(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Pairs of a given span and a run that reaches into it."""
+        return _ranges(self.stops.searchsorted(starts, "right"), self.starts.searchsorted(stops))
+
+
+def runs_of(classes: np.ndarray) -> Runs:
+    """Of the foreground."""
+    volume = padded(classes)
+    flat = volume.ravel("F")
+    edges = np.flatnonzero(flat[1:] != flat[:-1]) + 1
+    found = flat[edges[:-1]]
+    return Runs(edges[:-1], edges[1:], found, as_shape(volume.shape)).where(found != 0)
+
+
+def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every number of every range, with the index of its range."""
+    counts = stops - starts
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) + (stops - np.cumsum(counts))[owners]
