@@ -2,7 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from prep.console import (
     add_max_rejected,
@@ -14,6 +15,9 @@ from prep.console import (
     run_command,
 )
 from prep.findings import counted
+
+if TYPE_CHECKING:
+    from prep.storage import Storage
 
 COMMANDS = {
     "check": "audit only: findings and report, no shards",
@@ -36,10 +40,18 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m prep") -> 
     if command == "extract":
         parser.add_argument("--case", required=True, metavar="ID")
         parser.add_argument("--output", required=True, metavar="DIR")
-    options = parser.parse_args(arguments)
-    return run_command(
-        lambda: {"verify": _verify, "extract": _extract, "prune": _prune}[command](options)
-    )
+    options, beam_arguments = parser.parse_known_args(arguments)
+    run = {"verify": _verify, "extract": _extract, "prune": _prune}[command]
+    return run_command(lambda: run(_storage(beam_arguments), options))
+
+
+def _storage(beam_arguments: Sequence[str]) -> "Storage":
+    from prep.job.buckets import storage_with_buckets
+    from prep.job.options import checked_options
+
+    if beam_arguments:
+        checked_options(beam_arguments)
+    return storage_with_buckets(beam_arguments)
 
 
 def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
@@ -64,7 +76,7 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
         "--workers",
         type=at_least(1),
         metavar="N",
-        help="default: the cores, as far as memory allows",
+        help="default: the cores, as far as memory allows; on Dataflow, the most machines",
     )
     add(
         "--splits",
@@ -125,6 +137,8 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
         check_only=audit,
         beam_arguments=beam_arguments,
     )
+    if result is None:
+        return 0
     if result.plan is not None:
         print(
             "Plan:"
@@ -138,6 +152,7 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
                 else ""
             )
             print(f"  {name}: {value}{why}", flush=True)
+    _print_counters(result.counters)
     print_findings(result.findings)
     done = (
         "can be converted"
@@ -152,15 +167,27 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
     return 3 if result.rejected > options.max_rejected else 0
 
 
-def _verify(options: argparse.Namespace) -> int:
+def _print_counters(counters: Mapping[str, int]) -> None:
+    print(f"{'Stage':8}{'cases':>9}{'reused':>9}{'MB':>11}{'worker seconds':>16}")
+    for stage in ("list", "survey", "decide", "write", "finish"):
+        cases, reused, size, time = (
+            counters.get(f"{stage}/{name}", 0)
+            for name in ("cases", "reused", "bytes", "microseconds")
+        )
+        print(f"{stage:8}{cases:9,}{reused:9,}{size / 1e6:11,.1f}{time / 1e6:16,.1f}")
+    for name, count in sorted(counters.items()):
+        if code := name.partition("/rejected/")[2]:
+            print(f"Rejected as {code}: {count:,}")
+    sys.stdout.flush()
+
+
+def _verify(storage: "Storage", options: argparse.Namespace) -> int:
     from concurrent.futures import ThreadPoolExecutor
 
     from prep.machine import cores
     from prep.records.dataset import verify_shard
     from prep.records.manifest import read_manifest
-    from prep.storage import Storage
 
-    storage = Storage()
     manifest = read_manifest(storage, options.data)
     faults = []
     with (
@@ -183,19 +210,17 @@ def _verify(options: argparse.Namespace) -> int:
     return 2 if faults else 0
 
 
-def _extract(options: argparse.Namespace) -> int:
+def _extract(storage: "Storage", options: argparse.Namespace) -> int:
     from prep.records.dataset import extract
-    from prep.storage import Storage
 
-    record = extract(Storage(), options.data, options.case, options.output)
+    record = extract(storage, options.data, options.case, options.output)
     print(f"Wrote image.nii.gz and label.nii.gz to {options.output}: {record.grid}.")
     return 0
 
 
-def _prune(options: argparse.Namespace) -> int:
+def _prune(storage: "Storage", options: argparse.Namespace) -> int:
     from prep.records.dataset import prune
-    from prep.storage import Storage
 
-    count, size = prune(Storage(), options.data)
+    count, size = prune(storage, options.data)
     print(f"Deleted {counted(count, 'shard')}, {size / 1e6:,.1f} MB.")
     return 0

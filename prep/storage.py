@@ -1,34 +1,43 @@
-"""Every listing, fetch and write of conversion goes through one `Storage` object."""
+"""Every listing, fetch and write goes through one `Storage` object."""
 
+import errno
 import os
+import stat
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, BinaryIO, TypeVar
 
+import filelock
 import msgspec
 
 from prep.findings import UsageError
+from prep.remote import Index, Listing, Remote, Stat, require_local, scheme_of
 
 T = TypeVar("T")
 PARTIAL = ".partial"
+_SPOOL_BYTES = 1 << 20
+# Any other error is a fault of the machine, and must not pass for a missing file.
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
 
 
-class Listing(NamedTuple):
-    files: list[str]
-    folders: list[str]
-
-
-class Stat(NamedTuple):
-    size: int
-    modified_ns: int
-
-
+@dataclass(frozen=True)
 class Storage:
-    """The local file system. Paths are literal text, never patterns."""
+    """Local files and, through `remote`, those with a scheme. Paths are never patterns."""
+
+    remote: Remote | None = None
+    index: Index | None = None
+
+    def remembering(self) -> "Storage":
+        """For a task that reads: it asks a remote store nothing twice."""
+        return Storage(self.remote, self.index or (self.remote and Index(self.remote)))
 
     def list(self, folder: str) -> Listing:
         """The sorted names in a folder; none if it does not exist."""
+        if remote := self._remote(folder):
+            return (self.index or Index(remote)).list(folder)
         listing = Listing([], [])
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
@@ -36,34 +45,60 @@ class Storage:
         return listing
 
     def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
+        if self._remote(path):
+            return not self.is_file(path) and any(self.list(path))
+        return (found := _local_stat(path)) is not None and stat.S_ISDIR(found.st_mode)
 
     def is_file(self, path: str) -> bool:
-        return os.path.isfile(path)
+        return self.stat(path) is not None
 
     def stat(self, path: str) -> Stat | None:
         """None unless the path is a regular file: opening a pipe would wait for ever."""
-        if not self.is_file(path):
+        if remote := self._remote(path):
+            return (self.index or remote).stat(path)
+        found = _local_stat(path)
+        if found is None or not stat.S_ISREG(found.st_mode):
             return None
-        found = os.stat(path)
         return Stat(found.st_size, found.st_mtime_ns)
 
-    def open(self, path: str) -> BinaryIO:
-        return open(path, "rb")
+    @contextmanager
+    def open(self, path: str, most: int = -1) -> Iterator[BinaryIO]:
+        """Of a remote file, no more than `most` bytes are fetched."""
+        remote = self._remote(path)
+        with _spool() if remote else open(path, "rb") as file:
+            if remote:
+                remote.download(path, file, most)
+                file.seek(0)
+            yield file
 
     def read(self, path: str, most: int = -1) -> bytes:
-        with self.open(path) as file:
+        with self.open(path, most) as file:
             return file.read(most)
 
     @contextmanager
     def create(self, path: str, *, durable: bool = True) -> Iterator[BinaryIO]:
         """A file that appears under its name whole, or not at all.
 
-        Only what is `durable` survives a power cut; caches do without that wait.
+        Only what is `durable` is sure to be whole after a crash; caches do without that wait.
         """
-        folder = os.path.dirname(path) or "."
-        os.makedirs(folder, exist_ok=True)
+        folder, remote = os.path.dirname(path) or ".", self._remote(path)
         temporary = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL}")
+        if remote:
+            with _spool() as file:
+                yield file
+                file.seek(0)
+                if not durable:
+                    remote.upload(file, path)
+                    return
+                try:
+                    # A stream that fails is still closed, which would publish half a file.
+                    remote.upload(file, temporary)
+                    remote.rename(temporary, path)
+                finally:
+                    with suppress(OSError):
+                        remote.delete(temporary)
+            return
+        os.makedirs(folder, exist_ok=True)
         try:
             with open(temporary, "wb") as file:
                 yield file
@@ -80,14 +115,60 @@ class Storage:
             file.write(content)
 
     def delete(self, path: str) -> None:
+        remote = self._remote(path)
         with suppress(FileNotFoundError):
-            os.remove(path)
+            (remote.delete if remote else os.remove)(path)
 
     def delete_partial_files(self, folder: str) -> None:
         """What `create` left when its process was killed. Nobody may be writing there."""
         for name in self.list(folder).files:
             if name.startswith(".") and name.endswith(PARTIAL):
                 self.delete(os.path.join(folder, name))
+
+    def _remote(self, path: str) -> Remote | None:
+        if self.remote is None:
+            require_local(path)
+        return self.remote if scheme_of(path) else None
+
+
+def _spool() -> Any:
+    return tempfile.SpooledTemporaryFile(_SPOOL_BYTES)
+
+
+def _local_stat(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except ValueError:  # A NUL in the name.
+        return None
+    except OSError as error:
+        if error.errno in _NO_SUCH_FILE:
+            return None
+        raise
+
+
+@contextmanager
+def exclusive(folder: str) -> Iterator[None]:
+    """Keeps other jobs out of a local folder. The system frees the lock however its holder ends.
+
+    A bucket has no such lock.
+    """
+    if scheme_of(folder):
+        yield
+        return
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise UsageError(f"{folder} is a file. Give a folder for the output.")
+    os.makedirs(folder, exist_ok=True)
+    lock = filelock.FileLock(os.path.join(folder, ".lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(
+            f"another job is writing to {folder}. Wait for it, or use another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def read_text(storage: Storage, path: str) -> str:

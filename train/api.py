@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from prep.findings import UsageError
 from prep.scans.grid import as_shape
-from prep.storage import Storage
 from train.convolution import take_gradients_by_planes
 from train.device import find_device
 from train.fit.sizes import network_for
@@ -22,6 +21,7 @@ from train.model.unet import unet
 from train.model.weights import model_of, set_weights
 from train.run_folder import read_config, read_weights
 from train.settings import USUAL_FOREGROUND_SHARE
+from train.storage import model_storage
 from train.targets import targets_of
 
 Path = str | os.PathLike[str]
@@ -95,7 +95,7 @@ def build_unet(
 
 def load_model(run: Path, *, precision: str = "float32") -> keras.Model:
     """The trained network of a finished RUN. It takes preprocessed images, as records hold them."""
-    storage, path = Storage(), os.fspath(run)
+    storage, path = model_storage(), os.fspath(run)
     model = model_of(read_config(storage, path), find_device().precision(precision))
     set_weights(model, read_weights(storage, path))
     return model

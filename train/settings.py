@@ -7,7 +7,8 @@ import msgspec
 
 from prep.findings import UsageError
 from prep.planning.plan import Checked, Count, Network, Positive, Sizes
-from prep.storage import Storage, read_json
+from prep.storage import read_json
+from train.storage import model_storage
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 # Bounded, because JSON cannot hold infinity.
@@ -107,7 +108,7 @@ FREE_ON_RESUME = ("checkpoint_seconds", "validate_cases")
 
 def read_settings(config_file: str | None, flags: Mapping[str, Any]) -> Settings:
     """A file of settings, or an earlier run's config.json, with the flags over it."""
-    given = read_json(Storage(), config_file, dict[str, Any]) if config_file else {}
+    given = read_json(model_storage(), config_file, dict[str, Any]) if config_file else {}
     of_budget = ["steps", "minutes", "pace"]
     if "format_version" in given and isinstance(given.get("settings"), dict):
         given = given["settings"]

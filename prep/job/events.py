@@ -3,7 +3,6 @@
 Beam reports nothing until a job ends, and wraps a worker's error in pages of traceback.
 """
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 import msgspec
 
 from prep.findings import JobError, UsageError
+from prep.job.retry import DISK_FULL
 
 
 class Cancelled(Exception):
@@ -51,7 +51,7 @@ def explain(error: Exception) -> str:
     resume = "and run the same command: finished shards are kept."
     if isinstance(error, MemoryError):
         return f"out of memory. Lower --workers, {resume}"
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         return f"the disk is full ({error.strerror}). Free some space, {resume}"
     return f"{error}. Mend that, {resume}" if isinstance(error, OSError) else str(error)
 

@@ -32,6 +32,7 @@ class Result(msgspec.Struct, frozen=True):
     plan: Plan | None
     plan_is_new: bool
     report: str
+    counters: dict[str, int] = {}
 
 
 def finish(

@@ -5,7 +5,10 @@
 Only paths and summaries pass between steps, never voxels.
 """
 
+import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
@@ -14,6 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from prep.job.events import Events
 from prep.job.finish import finish
+from prep.job.retry import retrying
 from prep.job.settings import Job
 from prep.planning.cache import Surveyed, cached_survey
 from prep.planning.decide import Decision, Standing, decide
@@ -23,7 +27,9 @@ from prep.planning.shards import ShardTask
 from prep.records.manifest import Shard
 from prep.records.shard import existing_shard, write_shard
 from prep.sources.case import Case, Description
+from prep.storage import write_json
 
+NAMESPACE = "voxshard"
 Totals = dict[HistogramKey, np.ndarray]
 
 
@@ -69,29 +75,42 @@ def _values(_: int, values: Iterable[Any]) -> Iterable[Any]:
 
 
 class _Step(beam.DoFn):
+    """Local runners never repeat a task, so a step does. Only the try that succeeds is counted."""
+
     def __init__(self, job: Job, events: Events) -> None:
         self.job, self.events = job, events
 
     def process(self, element, *side_inputs):  # type: ignore[no-untyped-def]  # Beam would enforce hints.
+        def attempt() -> tuple[Counter[str], list[Any]]:
+            counts: Counter[str] = Counter()
+            return counts, list(self.run(counts, element, *side_inputs))
+
+        stage, started = type(self).__name__.strip("_").lower(), time.monotonic()
         with self.events.reporting_errors():
-            yield from self.run(element, *side_inputs)
+            counts, outputs = retrying(attempt)
+        counts["microseconds"] = round(1e6 * (time.monotonic() - started))
+        for name, count in counts.items():
+            beam.metrics.Metrics.counter(NAMESPACE, f"{stage}/{name}").inc(count)
+        return outputs
 
     run: Any
 
 
 class _List(_Step):
-    def run(self, _: bytes) -> Iterator[Any]:
+    def run(self, counts: Counter[str], _: bytes) -> Iterator[Any]:
         source = self.job.list_cases()
         yield beam.pvalue.TaggedOutput("description", source.description)
         yield beam.pvalue.TaggedOutput("standing", self.job.read_standing(source.description))
+        counts["cases"] = len(source.cases)
         self.events.send("stage", ["Surveying", len(source.cases)])
         yield from enumerate(source.cases)
 
 
 class _Survey(_Step):
-    def run(self, case: Case, description: Description) -> Iterator[Any]:
-        job = self.job
-        key, survey = cached_survey(job.storage, job.output, case, job.survey_settings(description))
+    def run(self, counts: Counter[str], case: Case, description: Description) -> Iterator[Any]:
+        job, settings = self.job, self.job.survey_settings(description)
+        key, survey, size = cached_survey(job.storage, job.output, case, settings)
+        counts.update(cases=1, bytes=size, reused=int(bool(key) and not size))
         self.events.send("done", 1)
         yield Surveyed(case, key, survey.summary, survey.findings)
         for keyed in survey.histograms:
@@ -127,18 +146,19 @@ class _MergeHistograms(beam.CombineFn):
 class _Decide(_Step):
     def run(
         self,
+        counts: Counter[str],
         totals: Totals,
         surveyed: Iterable[Surveyed],
         description: Description,
         standing: Standing,
     ) -> Iterator[Any]:
         decision = decide(list(surveyed), totals, description, standing)
+        counts["cases"] = sum(len(task.members) for task in decision.tasks)
+        counts.update(f"rejected/{one.code}" for one in decision.findings if one.rejects)
         yield beam.pvalue.TaggedOutput("decision", decision)
         yield beam.pvalue.TaggedOutput("plan", decision.plan)
         if decision.tasks and not self.job.check_only:
-            self.events.send(
-                "stage", ["Converting", sum(len(task.members) for task in decision.tasks)]
-            )
+            self.events.send("stage", ["Converting", counts["cases"]])
             yield from enumerate(decision.tasks)
 
 
@@ -148,34 +168,41 @@ class _Write(_Step):
         threadpool_limits(1, "blas")
 
     def run(
-        self, task: ShardTask, plan: Plan, description: Description
+        self, counts: Counter[str], task: ShardTask, plan: Plan, description: Description
     ) -> Iterator[tuple[Shard, bool]]:
-        job = self.job
+        job, counts["cases"] = self.job, len(task.members)
         if shard := existing_shard(job.storage, job.output, task, plan):
+            counts["reused"] = len(task.members)
             self.events.send("skipped", len(task.members))
             yield shard, False
         else:
-            settings = job.survey_settings(description)
-            yield (
-                write_shard(
-                    job.storage,
-                    job.output,
-                    task,
-                    plan,
-                    settings,
-                    lambda: self.events.send("done", 1),
-                ),
-                True,
-            )
+            settings, done = job.survey_settings(description), partial(self.events.send, "done", 1)
+            shard = write_shard(job.storage, job.output, task, plan, settings, done)
+            counts["bytes"] = shard.size
+            yield shard, True
 
 
 class _Finish(_Step):
     def run(
         self,
+        counts: Counter[str],
         decision: Decision,
         done: Iterable[tuple[Shard, bool]],
         description: Description,
         standing: Standing,
     ) -> Iterator[Any]:
-        self.events.send("result", finish(self.job, decision, list(done), description, standing))
+        result = finish(self.job, decision, list(done), description, standing)
+        counts["cases"] = result.cases
+        self.events.send("result", result)
+        if self.job.result_file:
+            write_json(self.job.storage, self.job.result_file, result)
         yield from ()
+
+
+def counters_of(outcome: Any) -> dict[str, int]:
+    """Of a finished pipeline, as `<stage>/<what>`."""
+    found = outcome.metrics().query(beam.metrics.MetricsFilter().with_namespace(NAMESPACE))
+    totals: Counter[str] = Counter()
+    for counter in found["counters"]:
+        totals[counter.key.metric.name] += counter.result
+    return dict(totals)

@@ -1,15 +1,19 @@
 """Starts a conversion: checks what can be checked at once, then runs the graph."""
 
-import logging
+import argparse
 import os
 from collections.abc import Sequence
 
-from prep.findings import UsageError, counted
+from prep.findings import counted
+from prep.job.buckets import storage_with_buckets
 from prep.job.finish import Result
+from prep.job.options import import_beam
+from prep.job.retry import retrying
 from prep.job.settings import Job
-from prep.records.dataset import exclusive, remove_partial_files
+from prep.records.dataset import remove_partial_files
+from prep.remote import absolute, scheme_of
 from prep.sources.case import ListingOptions
-from prep.storage import Storage
+from prep.storage import exclusive
 
 Path = str | os.PathLike[str]
 
@@ -31,51 +35,59 @@ def convert(
     drop_columns: Sequence[str] = (),
     check_only: bool = False,
     beam_arguments: Sequence[str] = (),
-) -> Result:
+) -> Result | None:
     """Does what `python -m prep` does, with the flags as arguments.
 
-    Bad cases do not raise: see the result's `rejected` and `findings`.
+    Bad cases do not raise: see the result's `rejected` and `findings`. There is no result only if
+    a job was submitted to Dataflow and not waited for.
     """
     job = Job(
-        storage=Storage(),
-        source=_local(source),
-        output=_local(output),
+        storage=storage_with_buckets(beam_arguments),
+        source=_whole(source),
+        output=_whole(output),
         listing=ListingOptions(
-            layout, tuple(image_patterns), label_pattern, tuple(drop_columns), _local(output)
+            layout, tuple(image_patterns), label_pattern, tuple(drop_columns), _whole(output)
         ),
         modalities=(modality,) if isinstance(modality, str) else tuple(modality),
-        labels_file=_local(labels) if labels else None,
-        splits_file=_local(splits) if splits else None,
-        plan_file=_local(plan) if plan else None,
+        labels_file=_whole(labels) if labels else None,
+        splits_file=_whole(splits) if splits else None,
+        plan_file=_whole(plan) if plan else None,
         replan=replan,
         align=align,
         check_only=check_only,
     )
-    # The graph lists too, on a worker. Doing it here first stops a mistake before Beam loads.
-    listed = job.list_cases()
-    job.read_standing(listed.description)
-    print(
-        f"Found {counted(len(listed.cases), 'case')}; layout: {listed.description.layout}.",
-        flush=True,
-    )
-    if listed.description.columns:
-        print(
-            f"Columns stored in the records: {', '.join(listed.description.columns)}.", flush=True
-        )
-    del listed
+    if _is_dataflow(beam_arguments):
+        import_beam()
+        from prep.job.dataflow import run_on_dataflow
 
-    logging.disable(logging.WARNING)  # Importing Beam warns of cloud libraries that are not needed.
-    try:
-        from prep.job.local import local_options, run_locally
-    finally:
-        logging.disable(logging.NOTSET)
+        return run_on_dataflow(job, beam_arguments, workers)
+    retrying(lambda: _announce(job))
+    import_beam()
+    from prep.job.local import local_options, run_locally
+
     options = local_options(beam_arguments, workers)
     with exclusive(job.output):
-        remove_partial_files(job.storage, job.output)
+        if not scheme_of(job.output):  # In a bucket, they may be those of a job that still runs.
+            remove_partial_files(job.storage, job.output)
         return run_locally(job, options)
 
 
-def _local(path: Path) -> str:
-    if "://" in os.fspath(path):
-        raise UsageError(f"{path} is not a local path, and buckets are not supported yet.")
-    return os.path.abspath(path)
+def _announce(job: Job) -> None:
+    """The graph lists too, on a worker. Doing it here first stops a mistake before Beam loads."""
+    listed = job.list_cases()
+    description = listed.description
+    job.read_standing(description)
+    print(f"Found {counted(len(listed.cases), 'case')}; layout: {description.layout}.", flush=True)
+    if description.columns:
+        print(f"Columns stored in the records: {', '.join(description.columns)}.", flush=True)
+
+
+def _is_dataflow(beam_arguments: Sequence[str]) -> bool:
+    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    parser.add_argument("--runner", default="")
+    runner = parser.parse_known_args(beam_arguments)[0].runner
+    return runner.lower() in ("dataflow", "dataflowrunner")
+
+
+def _whole(path: Path) -> str:
+    return absolute(os.fspath(path))

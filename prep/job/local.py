@@ -1,6 +1,5 @@
 """Runs the graph on this machine, and watches it: progress, errors and workers that die."""
 
-import argparse
 import logging
 import os
 import tempfile
@@ -21,7 +20,8 @@ from prep.console import progress_bar
 from prep.findings import JobError, UsageError
 from prep.job.events import EventReader, Events, explain
 from prep.job.finish import Result
-from prep.job.graph import build_graph
+from prep.job.graph import build_graph, counters_of
+from prep.job.options import checked_options
 from prep.job.settings import Job
 
 _LOCAL_RUNNERS = ("direct", "directrunner", "fnapirunner", "bundlebaseddirectrunner")
@@ -33,12 +33,12 @@ _WIND_DOWN_SECONDS = 20
 
 
 def local_options(beam_arguments: Sequence[str], workers: int | None) -> PipelineOptions:
-    _refuse_unknown(beam_arguments)
-    options = PipelineOptions(list(beam_arguments))
+    options = checked_options(beam_arguments)
     runner = options.view_as(StandardOptions).runner
     if runner is not None and runner.lower() not in _LOCAL_RUNNERS:
         raise UsageError(
-            f"--runner {runner} is not supported yet. Leave it out to run on this machine."
+            f"--runner {runner} is not supported. Use DataflowRunner, or leave it out to run on "
+            "this machine."
         )
     direct = options.view_as(DirectOptions)
     if workers or not any(
@@ -50,26 +50,17 @@ def local_options(beam_arguments: Sequence[str], workers: int | None) -> Pipelin
     return options
 
 
-def _refuse_unknown(beam_arguments: Sequence[str]) -> None:
-    """Beam ignores what it does not know, and a misspelt --splits must not go unnoticed."""
-    parser = argparse.ArgumentParser(
-        allow_abbrev=False, conflict_handler="resolve", usage=argparse.SUPPRESS
-    )
-    parser.add_value_provider_argument = parser.add_argument  # type: ignore[attr-defined]
-    for group in PipelineOptions.__subclasses__() if beam_arguments else ():
-        group._add_argparse_args(parser)
-    if unknown := parser.parse_known_args(beam_arguments)[1]:
-        raise UsageError(f"neither voxshard nor Beam knows {' '.join(unknown)}. See --help.")
-
-
 def run_locally(job: Job, options: PipelineOptions) -> Result:
     # Not DirectRunner, which first tries to download Prism.
     pipeline = beam.Pipeline(FnApiRunner(), options)
     failures: list[Exception] = []
+    counters: dict[str, int] = {}
 
     def run() -> None:
         try:
-            pipeline.run().wait_until_finish()
+            outcome = pipeline.run()
+            outcome.wait_until_finish()
+            counters.update(counters_of(outcome))
         except Exception as error:
             failures.append(error)
 
@@ -93,7 +84,7 @@ def run_locally(job: Job, options: PipelineOptions) -> Result:
                 # silent.
                 runner.join(1 if workers.stop() else _WIND_DOWN_SECONDS)
     if result is not None:
-        return result
+        return msgspec.structs.replace(result, counters=counters)
     if isinstance(failures[0], OSError):
         raise JobError(explain(failures[0]))
     raise failures[0]

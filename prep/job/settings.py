@@ -29,6 +29,8 @@ class Job(msgspec.Struct, frozen=True):
     replan: bool
     align: bool
     check_only: bool
+    # Where a job on a cluster leaves its result for a launcher that waits.
+    result_file: str | None = None
 
     def list_cases(self) -> Source:
         """SOURCE, with the flags in place of what it declares."""

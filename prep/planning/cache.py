@@ -1,7 +1,6 @@
 """Surveys are kept under the output folder by path, size and time, so none is made twice."""
 
 import os
-from contextlib import nullcontext
 
 import msgspec
 import xxhash
@@ -9,7 +8,9 @@ import xxhash
 from prep import machine
 from prep.findings import Finding
 from prep.planning.survey import Summary, Survey, SurveySettings, survey_case
+from prep.remote import Stat
 from prep.scans import files
+from prep.scans.fetch import fetched
 from prep.sources.case import Case
 from prep.storage import Storage
 
@@ -27,11 +28,13 @@ class Surveyed(msgspec.Struct, frozen=True):
     findings: tuple[Finding, ...]
 
 
+def file_stats(storage: Storage, case: Case) -> list[list[tuple[str, Stat | None]]]:
+    """For each scan of the case, its files."""
+    return [[(p, storage.stat(p)) for p in files.members(storage, scan)] for scan in case.scans]
+
+
 def survey_key(storage: Storage, case: Case, settings: SurveySettings) -> str:
-    scans = [*case.images, *filter(None, [case.label])]
-    stats = [
-        [(path, storage.stat(path)) for path in files.members(storage, scan)] for scan in scans
-    ]
+    stats = file_stats(storage, case)
     return xxhash.xxh3_128_hexdigest(repr((_VERSION, settings, stats)).encode())
 
 
@@ -46,20 +49,39 @@ def read_cached(storage: Storage, output: str, key: str) -> Survey | None:
 
 def cached_survey(
     storage: Storage, output: str, case: Case, settings: SurveySettings
-) -> tuple[str, Survey]:
+) -> tuple[str, Survey, int]:
+    """The key, the survey, and the bytes of scans that were read for it."""
     if case.fault is not None:
-        return "", Survey(None, (case.fault,))
+        return "", Survey(None, (case.fault,)), 0
+    source = storage.remembering()
+    # A denial is not cached: granting access changes neither size nor time.
     try:
-        key = survey_key(storage, case, settings)
-        if cached := read_cached(storage, output, key):
-            return key, cached
-        stat = storage.stat(case.images[0])
-        with machine.taking_turns(stat.size) if stat else nullcontext():
-            survey = survey_case(case.images, case.label, settings)
+        key = survey_key(source, case, settings)
     except PermissionError as error:
-        # Not cached: granting access changes neither size nor time.
-        return "", Survey(None, (files.unreadable(error).finding,))
+        return "", Survey(None, (files.unreadable(error).finding,)), 0
+    if cached := read_cached(storage, output, key):
+        return key, cached, 0
+    size = sum(stat.size for scan in file_stats(source, case) for _, stat in scan if stat)
+    with fetched(source, case) as (local, relocated):
+        try:
+            with machine.taking_turns(size):
+                survey = _confirmed_survey(local, settings)
+        except PermissionError as error:
+            return "", Survey(None, (files.unreadable(error).finding,)), 0
+    survey = msgspec.structs.replace(survey, findings=tuple(map(relocated, survey.findings)))
     storage.write(
         os.path.join(output, CACHE_FOLDER, key), msgspec.msgpack.encode(survey), durable=False
     )
-    return key, survey
+    return key, survey, size
+
+
+def _confirmed_survey(case: Case, settings: SurveySettings) -> Survey:
+    """ITK reports a failing disk as a damaged file. Reading the bytes ourselves tells them apart."""
+    survey, local = survey_case(case.images, case.label, settings), Storage()
+    if any(finding.code == "damaged-file" for finding in survey.findings):
+        for path in (path for scan in file_stats(local, case) for path, stat in scan if stat):
+            with local.open(path) as file:
+                while file.read(1 << 22):
+                    pass
+        return survey_case(case.images, case.label, settings)
+    return survey

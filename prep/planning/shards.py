@@ -1,6 +1,7 @@
 """Packs cases into shards, whose names are hashes of all that enters them."""
 
 import hashlib
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -67,10 +68,12 @@ def pack_shards(members: Sequence[Member], plan: Plan, earlier: Sequence[Shard])
 def _balanced(members: list[Member]) -> list[list[Member]]:
     by_bytes = math.ceil(sum(member.record_bytes for member in members) / _SHARD_BYTES)
     count = min(len(members), max(by_bytes, math.ceil(len(members) / _SHARD_CASES)))
-    largest_first = sorted(members, key=lambda member: -member.record_bytes)
-    return [
-        sorted(largest_first[start::count], key=lambda member: member.id) for start in range(count)
-    ]
+    # The largest case first, and each into the shard that is lightest so far.
+    shards: list[tuple[int, int, list[Member]]] = [(0, number, []) for number in range(count)]
+    for member in sorted(members, key=lambda member: -member.record_bytes):
+        size, number, group = shards[0]
+        heapq.heapreplace(shards, (size + member.record_bytes, number, [*group, member]))
+    return [sorted(group, key=lambda member: member.id) for _, _, group in shards]
 
 
 def _path(members: list[Member], plan: Plan) -> str:

@@ -3,9 +3,7 @@
 import difflib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 
-import filelock
 import numpy as np
 
 from prep.findings import UsageError, some
@@ -15,26 +13,7 @@ from prep.records.record import Record, decode_record
 from prep.records.shard import sha256_of
 from prep.records.tfrecord import DamagedShard, read_records
 from prep.scans.write import nifti_image, save
-from prep.storage import Storage
-
-
-@contextmanager
-def exclusive(data: str) -> Iterator[None]:
-    """Keeps other jobs out of DATA. The system frees the lock however its holder ends."""
-    if os.path.exists(data) and not os.path.isdir(data):
-        raise UsageError(f"{data} is a file. Give a folder for the output.")
-    os.makedirs(data, exist_ok=True)
-    lock = filelock.FileLock(os.path.join(data, ".lock"))
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise UsageError(
-            f"another job is writing to {data}. Wait for it, or use another folder."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+from prep.storage import Storage, exclusive
 
 
 def remove_partial_files(storage: Storage, data: str) -> None:

@@ -3,10 +3,11 @@
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
 
 from prep import machine
-from prep.findings import BadCase, JobError
+from prep.findings import BadCase, Finding, JobError
 from prep.planning.cache import survey_key
 from prep.planning.plan import Plan
 from prep.planning.shards import Member, ShardTask
@@ -14,7 +15,9 @@ from prep.planning.survey import SurveySettings
 from prep.records.manifest import Shard
 from prep.records.record import Record, decode_record, encode_record, make_record
 from prep.records.tfrecord import DamagedShard, read_records, write_records
+from prep.scans.fetch import fetched
 from prep.scans.load import open_case
+from prep.sources.case import Case
 from prep.storage import Storage
 
 
@@ -30,7 +33,8 @@ def existing_shard(storage: Storage, data: str, task: ShardTask, plan: Plan) -> 
     erased: dict[str, tuple[int, ...]] = {}
     cases = 0
     try:
-        with storage.open(path) as file:
+        largest = max(member.record_bytes for member in task.members)
+        with storage.open(path) as file, machine.gate().reserve(4 * largest):
             for content in read_records(file):
                 _note_erased(decode_record(content), plan, erased)
                 cases += 1
@@ -53,22 +57,29 @@ def write_shard(
 ) -> Shard:
     erased: dict[str, tuple[int, ...]] = {}
 
-    def encoded(member: Member) -> bytes:
-        with (
-            machine.taking_turns(member.record_bytes),
-            machine.gate().reserve(_working_bytes(member)),
-        ):
-            record = _convert(storage, member, plan, settings)
-            _note_erased(record, plan, erased)
-            return encode_record(record)
-
-    def records() -> Iterator[bytes]:
+    def records() -> Generator[bytes, None, None]:
         for member in task.members:
-            yield encoded(member)
+            with ExitStack() as held:
+                local, relocated = held.enter_context(
+                    fetched(storage.remembering(), member.surveyed.case)
+                )
+                with machine.taking_turns(member.record_bytes):
+                    # Held until the record is written out, as it fills memory until then.
+                    held.enter_context(machine.gate().reserve(_working_bytes(member)))
+                    record = _convert(member, local, relocated, plan, settings.align)
+                    _note_erased(record, plan, erased)
+                    encoded = [encode_record(record)]
+                del record
+                case = member.surveyed.case
+                if survey_key(storage.remembering(), case, settings) != member.surveyed.key:
+                    raise JobError(
+                        f"the files of case {case.id} changed while the job ran. Run it again."
+                    )
+                yield encoded.pop()
             after_case()
 
-    with storage.create(os.path.join(data, task.path)) as file:
-        sha256, size = write_records(file, records())
+    with storage.create(os.path.join(data, task.path)) as file, closing(records()) as stream:
+        sha256, size = write_records(file, stream)
     return _entry(task, sha256, size, erased)
 
 
@@ -77,16 +88,22 @@ def sha256_of(storage: Storage, path: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
-def _convert(storage: Storage, member: Member, plan: Plan, settings: SurveySettings) -> Record:
-    case = member.surveyed.case
-    changed = JobError(f"the files of case {case.id} changed while the job ran. Run it again.")
+def _convert(
+    member: Member,
+    local: Case,
+    relocated: Callable[[Finding], Finding],
+    plan: Plan,
+    align: bool,
+) -> Record:
     try:
-        loaded = open_case(case.images, case.label, align=settings.align).load(plan.label_values)
+        loaded = open_case(local.images, local.label, align=align).load(plan.label_values)
     except BadCase as error:
-        raise JobError(f"{changed} They were sound when surveyed, but now {error}") from None
-    if survey_key(storage, case, settings) != member.surveyed.key:
-        raise changed
-    return make_record(case, member.fold, loaded, plan)
+        # An OSError, so that it is tried again: a failing disk looks like this too.
+        raise OSError(
+            f"case {local.id} was sound when surveyed, so its files have changed or cannot be "
+            f"read: {relocated(error.finding)}".rstrip(".")
+        ) from None
+    return make_record(local, member.fold, loaded, plan)
 
 
 def _working_bytes(member: Member) -> int:

@@ -4,6 +4,7 @@ import os
 import re
 
 from prep.findings import BadCase
+from prep.remote import absolute
 from prep.storage import Storage
 
 NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img", ".mgz", ".mgh")
@@ -79,11 +80,25 @@ def members(storage: Storage, path: str) -> list[str]:
         spm_geometry = path[: -len(suffix(path))] + ".mat"
         return [*pair(storage, path), *filter(storage.is_file, [spm_geometry])]
     if suffix(path) in (".mhd", ".nhdr"):
-        named = _DATA_FILE.search(storage.read(path, 1 << 20))
-        # LIST and printf patterns name a file for each slice, which ITK resolves.
-        if named and not re.match(rb"(?i)LOCAL$|LIST\b|.*%\d*d", named[1]):
-            return [path, os.path.join(os.path.dirname(path), os.fsdecode(named[1]))]
+        names = _data_files(storage, path, storage.read(path, 1 << 20))
+        return [path, *(absolute(name, os.path.dirname(path)) for name in names)]
     return [path]
+
+
+def _data_files(storage: Storage, path: str, header: bytes) -> list[str]:
+    """A detached header names one file, lists one for each slice, or gives a printf pattern."""
+    named = _DATA_FILE.search(header)
+    if not named or named[1].upper() == b"LOCAL":
+        return []
+    if re.match(rb"(?i)LIST(\s|$)", named[1]):
+        lines = header[named.end() :].splitlines()
+        return [os.fsdecode(line.strip()) for line in lines if line.strip()]
+    if numbered := re.match(r"(.*)%\d*d(\S*)", os.fsdecode(named[1])):
+        folder, start = os.path.split(numbered[1])
+        pattern = re.compile(f"{re.escape(start)} *\\d+{re.escape(numbered[2])}")
+        found = storage.list(absolute(folder, os.path.dirname(path))).files
+        return [os.path.join(folder, name) for name in found if pattern.fullmatch(name)]
+    return [os.fsdecode(named[1])]
 
 
 def missing(path: str) -> BadCase:

@@ -16,6 +16,11 @@ class Case(msgspec.Struct, frozen=True):
     covariates: dict[str, str] = {}
     fault: Finding | None = None
 
+    @property
+    def scans(self) -> tuple[str, ...]:
+        """The images, then the mask."""
+        return (*self.images, self.label) if self.label else self.images
+
 
 class Labels(msgspec.Struct, frozen=True):
     """Declared mask values. `regions` are named unions of values, as BraTS scores them."""

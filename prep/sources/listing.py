@@ -7,6 +7,7 @@ import msgspec
 
 from prep.findings import Finding, UsageError, counted, some
 from prep.limits import MAX_ID_BYTES
+from prep.remote import absolute
 from prep.scans import files
 from prep.sources import table
 from prep.sources.case import Case, Description, ListingOptions, Source, lacking
@@ -23,7 +24,7 @@ _COMPANIONS = (".raw", ".zraw", ".raw.gz", ".mat", ".json", ".csv", ".txt", ".md
 
 def list_source(storage: Storage, path: str, options: ListingOptions) -> Source:
     """The cases in order of id."""
-    source = _list(storage, os.path.abspath(path), options)
+    source = _list(storage.remembering(), absolute(path), options)
     if not source.cases:
         raise UsageError(f"{path} lists no cases (read as {source.description.layout}).")
     cases = sorted((_checked(case, options) for case in source.cases), key=lambda case: case.id)

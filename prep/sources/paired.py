@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 from pathlib import PurePath
 
 from prep.findings import Finding, counted, some
+from prep.remote import absolute, parents
 from prep.scans import files
 from prep.sources.case import Case, Description, ListingOptions, Source, lacking
 from prep.sources.dataset_json import DatasetJson, parse_labels
@@ -57,9 +58,7 @@ def list_paired(storage: Storage, root: str, options: ListingOptions) -> Source:
     )
     labels = parse_labels(declared.labels, path) if declared.labels else None
     warnings = _left_out(images + masks if options.needs_labels else images, cases, path)
-    used = {
-        str(folder) for case in cases for one in case.images for folder in PurePath(one).parents
-    }
+    used = {folder for case in cases for one in case.images for folder in parents(one)}
     warnings += not_looked_into(passed_over(storage, image_root, {*images, *used}))
     description = Description(
         layout, declared.channels, declared.channels, labels, warnings=warnings
@@ -161,4 +160,4 @@ def _first_named(folders: list[str], names: tuple[str, ...]) -> str | None:
 
 
 def _join(root: str, path: str) -> str:
-    return os.path.normpath(os.path.join(root, path.replace("\\", "/")))
+    return absolute(path.replace("\\", "/"), root)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from prep.findings import Finding, UsageError, some
+from prep.remote import absolute, scheme_of
 from prep.sources.case import Case, Description, ListingOptions, Source, lacking
 from prep.storage import Storage, read_text
 
@@ -129,7 +130,7 @@ def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[list[str], d
 
 
 def _resolved(cell: str, path: str) -> str:
-    return os.path.normpath(os.path.join(os.path.dirname(path), cell.replace("\\", "/")))
+    return absolute(cell.replace("\\", "/"), os.path.dirname(path))
 
 
 def _case(row: Row, line: int, images: list[str], kept: list[str], path: str) -> Case:
@@ -165,7 +166,7 @@ def _mostly(pattern: re.Pattern[str], values: list[str]) -> bool:
 
 def _hold_paths(storage: Storage, values: list[str], path: str) -> bool:
     """A slash may as well be a date's or a ratio's, so a few such values are looked up."""
-    sample = sorted(set(values))[:10]
+    sample = sorted({value for value in values if not scheme_of(value)})[:10]
     places = [_resolved(value, path) for value in sample if re.search(r"\w[/\\]\w", value)]
     found = sum(storage.is_file(place) or storage.is_folder(place) for place in places)
     return _mostly(_PATH, values) or 2 * found > len(sample)

@@ -14,7 +14,7 @@ import pytest
 
 import prep.cli
 from prep.machine import MemoryGate
-from prep.records.dataset import exclusive
+from prep.storage import exclusive
 from tests.helpers import (
     add_case,
     cohort,

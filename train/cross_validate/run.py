@@ -12,11 +12,10 @@ from isal import igzip
 
 from prep.console import progress_bar
 from prep.findings import UsageError, counted
-from prep.records.dataset import exclusive
 from prep.records.record import Record
 from prep.scans.masks import read_mask
 from prep.scans.write import mask_file_name
-from prep.storage import write_json
+from prep.storage import exclusive, write_json
 from train.cross_validate.choose import choose_clean_up
 from train.fit.run import train
 from train.inputs.data import Data, case_count

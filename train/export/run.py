@@ -10,12 +10,13 @@ import msgspec
 
 from prep.findings import UsageError
 from prep.planning.plan import PLAN_FILE, Plan, Suggested
-from prep.records.dataset import exclusive
-from prep.storage import PARTIAL, Storage, write_json
+from prep.remote import require_local
+from prep.storage import PARTIAL, exclusive, write_json
 from train.export.card import model_card
 from train.predict.ensemble import open_ensemble
 from train.run_folder import RunConfig
 from train.startup import load_tensorflow
+from train.storage import model_storage
 
 SAVED_MODEL, ONNX_FILE, CARD_FILE = "saved_model", "model.onnx", "model-card.md"
 _EXTRA = "ONNX needs the onnx extra: pip install '.[onnx]'"
@@ -23,7 +24,8 @@ _EXTRA = "ONNX needs the onnx extra: pip install '.[onnx]'"
 
 def export(models: Sequence[str], output: str, *, onnx: bool | None = None) -> None:
     """With `onnx` None, ONNX is written if it can be. An earlier export is replaced."""
-    storage, has_extra = Storage(), importlib.util.find_spec("tf2onnx") is not None
+    require_local(output)
+    storage, has_extra = model_storage(), importlib.util.find_spec("tf2onnx") is not None
     if onnx and not has_extra:
         raise UsageError(f"{_EXTRA}.")
     ensemble = open_ensemble(storage, models)

@@ -12,7 +12,7 @@ import msgspec
 import tensorflow as tf
 
 from prep.findings import JobError, counted
-from prep.records.dataset import exclusive
+from prep.storage import exclusive
 from train.device import Device, find_device, warn_of_unusable_card
 from train.fit.checkpoints import Checkpoints, Position
 from train.fit.choices import settle

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from prep.findings import UsageError, counted
@@ -13,6 +14,7 @@ from prep.records.record import Record
 from prep.records.shard import sha256_of
 from prep.storage import Storage
 from train.model.shapes import ShapeError
+from train.storage import model_storage
 
 _CONVERT_AGAIN = "Run the conversion again to apply the edit, or undo it."
 
@@ -62,7 +64,7 @@ def case_count(shards: Sequence[Shard]) -> int:
 
 
 def open_data(path: str) -> Data:
-    storage = Storage()
+    storage = model_storage()
     manifest = read_manifest(storage, path)
     if manifest.plan is None or not manifest.shards:
         raise UsageError(f"{path} holds no case: all were rejected. See its report.html.")
@@ -82,6 +84,6 @@ def open_data(path: str) -> Data:
             f"{plan_path} has another spacing, normalisation or labels than the shards. "
             f"{_CONVERT_AGAIN}"
         )
-    for shard in manifest.shards:
-        check_present(storage, path, shard)
+    with ThreadPoolExecutor(16) as pool:  # In a bucket, each is a request.
+        list(pool.map(lambda shard: check_present(storage, path, shard), manifest.shards))
     return Data(path, manifest, plan, storage)

@@ -11,18 +11,19 @@ import msgspec
 from prep.console import print_findings, progress_bar
 from prep.findings import BadCase, Finding, counted, some
 from prep.planning.plan import Plan
-from prep.records.dataset import exclusive
+from prep.remote import require_local
 from prep.scans.files import unreadable
 from prep.scans.write import mask_image
 from prep.sources.case import Case, ListingOptions, Source
 from prep.sources.listing import list_source
-from prep.storage import Storage
+from prep.storage import Storage, exclusive
 from prep.voxels.restore import Restored
 from train.ahead import ahead
 from train.predict.ensemble import Ensemble, open_ensemble
 from train.predict.output import VOLUMES_FILE, Output, Volumes, volumes_ml
 from train.predict.segmenter import Input, finished_classes, load_input, mask_of
 from train.startup import load_tensorflow
+from train.storage import model_storage
 
 if TYPE_CHECKING:
     from train.predict.predictor import Predictor
@@ -55,7 +56,8 @@ def predict_source(
 ) -> int:
     """Writes `folder/<id>.nii.gz` for each usable scan, and returns the number rejected."""
     storage = Storage()
-    ensemble = open_ensemble(storage, models, clean_up=options.clean_up)
+    require_local(folder)
+    ensemble = open_ensemble(model_storage(), models, clean_up=options.clean_up)
     listing = msgspec.structs.replace(
         listing, output=os.path.abspath(folder), predict_channels=len(ensemble.plan.channels)
     )

@@ -56,7 +56,7 @@ class Output:
         paths = [os.path.realpath(path) for case in cases for path in self.paths(case)]
         if twice := [path for path, count in Counter(paths).items() if count > 1]:
             raise UsageError(f"two cases would both be written to {twice[0]}. Rename one.")
-        inputs = {os.path.realpath(p) for case in cases for p in (*case.images, case.label) if p}
+        inputs = {os.path.realpath(p) for case in cases for p in case.scans}
         if overwritten := inputs.intersection(paths):
             raise UsageError(
                 f"a mask would overwrite the input {min(overwritten)}. Use another --output."

@@ -18,12 +18,12 @@ from prep.scans.load import faults_as_bad_case, open_case
 from prep.scans.nifti import scan_of_image
 from prep.scans.scan import Scan
 from prep.scans.write import mask_image
-from prep.storage import Storage
 from prep.voxels.preprocess import check_channels, preprocess
 from train.predict.clean_up import cleaned
 from train.predict.ensemble import Ensemble, open_ensemble
 from train.settings import PRECISIONS
 from train.startup import prefer_onednn
+from train.storage import model_storage
 
 Path = str | os.PathLike[str]
 
@@ -75,7 +75,7 @@ class Segmenter:
             raise UsageError(f"precision is {precision!r}. Use one of {', '.join(PRECISIONS)}.")
         models = [model] if isinstance(model, str | os.PathLike) else model
         self._ensemble = open_ensemble(
-            Storage(), [os.fspath(one) for one in models], clean_up=clean_up
+            model_storage(), [os.fspath(one) for one in models], clean_up=clean_up
         )
         prefer_onednn()
         from train.device import find_device

@@ -1,0 +1,112 @@
+"""Builds the image and the Flex Template with gcloud, starts a conversion from them, and leaves."""
+
+import argparse
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipelines.dataflow.template import IMAGE_PARAMETER, METADATA, add_parameters
+from prep.console import at_least, run_command
+from prep.findings import JobError, UsageError
+from prep.remote import scheme_of
+
+_CHECKOUT = Path(__file__).parents[2]
+_PATHS = ("input", "output", "splits", "labels_file", "plan")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m pipelines.dataflow", description=__doc__, allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("--project", required=True)
+    add("--region", required=True)
+    add("--image", required=True, help="the tag to build, in Artifact Registry")
+    add("--work", required=True, metavar="gs://...", help="for the template and temporary files")
+    add("--machine-type", default="n2-standard-2", help="default: n2-standard-2")
+    add("--max-workers", type=at_least(1), default=50, metavar="N", help="default: 50")
+    add("--service-account", metavar="EMAIL", help="of the launcher and the workers")
+    add("--skip-build", action="store_true", help="use the image and template of an earlier run")
+    add("--print", action="store_true", help="show the gcloud commands, and run none")
+    names = add_parameters(parser, dash="-")
+    options = parser.parse_args(argv)
+    parameters = {name: value for name in names if (value := getattr(options, name))}
+    return run_command(lambda: _launch(options, parameters))
+
+
+def _launch(options: argparse.Namespace, parameters: dict[str, str]) -> int:
+    if local := [
+        parameters[n] for n in _PATHS if scheme_of(parameters.get(n, "gs://")) not in ("gs", "s3")
+    ]:
+        raise UsageError(f"workers cannot reach {local[0]}. Put it in a gs:// or s3:// bucket.")
+    if scheme_of(options.work) != "gs":
+        raise UsageError("--work must be a folder in Cloud Storage, such as gs://bucket/voxshard.")
+    if not (options.print or shutil.which("gcloud")):
+        raise UsageError("gcloud is not on the PATH. Install Google's command line, and log in.")
+    with tempfile.TemporaryDirectory(prefix="voxshard-") as context:
+        *building, running = _commands(options, parameters, context)
+        if not options.skip_build:
+            _copy_source(Path(context))
+        for command in [running] if options.skip_build else [*building, running]:
+            print(shlex.join(command), flush=True)
+            if not options.print and subprocess.run(command, check=False).returncode:
+                raise JobError("that command failed, and no job was started.")
+    return 0
+
+
+def _commands(
+    options: argparse.Namespace, parameters: dict[str, str], context: str
+) -> list[list[str]]:
+    work, project = options.work.rstrip("/"), f"--project={options.project}"
+    template, flex = f"{work}/template.json", ["gcloud", "dataflow", "flex-template"]
+    account = options.service_account
+    return [
+        ["gcloud", "builds", "submit", context, f"--tag={options.image}", project],
+        [
+            *(*flex, "build", template, f"--image={options.image}", "--sdk-language=PYTHON"),
+            *(f"--metadata-file={METADATA}", project),
+        ],
+        [
+            *(*flex, "run", time.strftime("voxshard-%Y%m%d-%H%M%S")),
+            *(f"--template-file-gcs-location={template}", project, f"--region={options.region}"),
+            *(f"--temp-location={work}/temp", f"--staging-location={work}/staging"),
+            f"--worker-machine-type={options.machine_type}",
+            f"--max-workers={options.max_workers}",
+            *([f"--service-account-email={account}"] if account else []),
+            _parameters_flag(parameters | {IMAGE_PARAMETER: options.image}),
+        ],
+    ]
+
+
+def _parameters_flag(parameters: dict[str, str]) -> str:
+    """gcloud splits a list at commas, unless it starts with another delimiter between carets."""
+    entries, delimiter = [f"{name}={value}" for name, value in parameters.items()], "~"
+    while any(delimiter in entry for entry in entries):
+        delimiter += "#"
+    return f"--parameters=^{delimiter}^{delimiter.join(entries)}"
+
+
+def _copy_source(context: Path) -> None:
+    """Only the code, so that no scan which lies in the checkout is uploaded."""
+    if not (_CHECKOUT / "pyproject.toml").is_file():
+        raise UsageError("the image is built from source. Run this in a checkout of voxshard.")
+    code = (
+        path
+        for package in ("prep", "train", "pipelines")
+        for path in (_CHECKOUT / package).rglob("*")
+        if path.suffix in (".py", ".jinja") or path.name in ("metadata.json", "requirements.txt")
+    )
+    for path in (*code, *(_CHECKOUT / name for name in ("pyproject.toml", "README.md", "LICENSE"))):
+        target = context / path.relative_to(_CHECKOUT)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target)
+    shutil.copyfile(_CHECKOUT / "pipelines/dataflow/Dockerfile", context / "Dockerfile")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

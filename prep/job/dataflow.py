@@ -1,0 +1,100 @@
+"""Submits the graph to Dataflow. The launcher opens no bucket: workers list and check the cases."""
+
+import uuid
+from collections.abc import Sequence
+
+import apache_beam as beam
+import msgspec
+from apache_beam.options import pipeline_options as groups
+
+from prep.findings import JobError, UsageError
+from prep.job.buckets import require_extra
+from prep.job.events import Events
+from prep.job.finish import Result
+from prep.job.graph import build_graph, counters_of
+from prep.job.options import checked_options
+from prep.job.settings import Job
+from prep.remote import scheme_of
+from prep.storage import read_json
+
+# By default a worker has a process for each core, and each would judge the machine's memory alone.
+_ONE_PROCESS = "no_use_multiple_sdk_containers"
+
+
+def run_on_dataflow(job: Job, beam_arguments: Sequence[str], workers: int | None) -> Result | None:
+    """None if the job is not waited for."""
+    options = checked_options(beam_arguments)
+    _check(job, options)
+    cloud, setup = options.view_as(groups.GoogleCloudOptions), options.view_as(groups.SetupOptions)
+    if setup.sdk_location == "default":
+        setup.sdk_location = "container"
+    setup.save_main_session = False
+    options.view_as(groups.DebugOptions).add_experiment(_ONE_PROCESS)
+    if workers:
+        options.view_as(groups.WorkerOptions).max_num_workers = workers
+    dry_run = options.view_as(groups.TestOptions).dry_run
+    leaves = options.view_as(groups.StandardOptions).no_wait_until_finish
+    if not (dry_run or leaves or cloud.template_location):
+        path = f"{cloud.temp_location.rstrip('/')}/voxshard-{uuid.uuid4().hex}.json"
+        job = msgspec.structs.replace(job, result_file=path)
+    try:
+        pipeline = beam.Pipeline(options=options)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    build_graph(pipeline, job, Events())
+    try:
+        outcome = pipeline.run()
+    except Exception as error:  # Google's libraries have many errors of their own.
+        raise JobError(f"the job was not submitted: {error}") from None
+    if dry_run or cloud.template_location:
+        print("The job is built" + (", and was not submitted." if dry_run else "."))
+        return None
+    print(
+        f"Submitted: https://console.cloud.google.com/dataflow/jobs/{cloud.region}/"
+        f"{outcome.job_id()}?project={cloud.project}\n"
+        f"It goes on if this command is stopped. See {job.output}/report.html when it has ended.",
+        flush=True,
+    )
+    if job.result_file is None:
+        return None
+    try:
+        outcome.wait_until_finish()
+    except Exception as error:
+        raise JobError(f"{error}\nThe same command goes on: finished shards are kept.") from None
+    result = read_json(job.storage, job.result_file, Result)
+    job.storage.delete(job.result_file)
+    return msgspec.structs.replace(result, counters=counters_of(outcome))
+
+
+def _check(job: Job, options: groups.PipelineOptions) -> None:
+    given = options.get_all_options()
+    paths = {
+        "input": job.source,
+        "output": job.output,
+        "splits": job.splits_file,
+        "labels": job.labels_file,
+        "plan": job.plan_file,
+    }
+    faults = [
+        f"--{flag} {path} is a local path, which workers cannot reach. Put it in a bucket."
+        for flag, path in paths.items()
+        if path and not scheme_of(path)
+    ]
+    needed = ("project", "region", "temp_location", "sdk_container_image")
+    if missing := [f"--{name}" for name in needed if not given[name]]:
+        faults.append(f"Dataflow needs {', '.join(missing)}. See docs/dataflow.md.")
+    # Given no usable location, Beam would create a bucket unasked.
+    faults += [
+        f"--{name} must be a folder in Cloud Storage, such as gs://bucket/temp."
+        for name in ("temp_location", "staging_location")
+        if given[name] and not (scheme_of(given[name]) == "gs" and "/" in given[name][5:])
+    ]
+    faults += [
+        f"Leave out --{name}: the code is in the image, and workers would install TensorFlow."
+        for name in ("setup_file", "extra_packages")
+        if given[name]
+    ]
+    if faults:
+        raise UsageError("the job was not submitted.\n  " + "\n  ".join(faults))
+    for scheme in {"gs", *(scheme_of(path) for path in paths.values() if path)}:
+        require_extra(scheme)

@@ -1,0 +1,45 @@
+"""Readers take local paths, so a remote case is copied to this machine for as long as it is read."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from prep.findings import Finding
+from prep.remote import absolute, scheme_of
+from prep.scans import files
+from prep.sources.case import Case
+from prep.storage import Storage
+
+
+@contextmanager
+def fetched(storage: Storage, case: Case) -> Iterator[tuple[Case, Callable[[Finding], Finding]]]:
+    """The case with local paths, and a function that puts the user's own back into a finding."""
+    remote = [scan for scan in case.scans if scheme_of(scan)]
+    if not remote:
+        yield case, lambda finding: finding
+        return
+    with tempfile.TemporaryDirectory(prefix="voxshard-") as folder:
+        # The bucket's layout is kept, as a header finds its data by a relative path.
+        def local(path: str) -> str:
+            return f"{folder}/{absolute(path).replace('://', ':/', 1)}" if scheme_of(path) else path
+
+        def relocated(finding: Finding) -> Finding:
+            cause, file = finding.cause, finding.file
+            for scheme in set(map(scheme_of, remote)):
+                here, there = f"{folder}/{scheme}:/", f"{scheme}://"
+                cause, file = cause.replace(here, there), file.replace(here, there)
+            return msgspec.structs.replace(finding, cause=cause, file=file)
+
+        for path in {path for scan in remote for path in files.members(storage, scan)}:
+            if scheme_of(path) and (stat := storage.stat(path)):
+                os.makedirs(os.path.dirname(local(path)), exist_ok=True)
+                with storage.open(path) as source, open(local(path), "wb") as target:
+                    shutil.copyfileobj(source, target)
+                    if target.tell() != stat.size:
+                        raise OSError(f"{path} gave {target.tell():,} of its {stat.size:,} bytes")
+        images, label = tuple(map(local, case.images)), case.label and local(case.label)
+        yield msgspec.structs.replace(case, images=images, label=label), relocated
