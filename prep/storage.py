@@ -17,6 +17,7 @@ from prep.findings import UsageError
 from prep.remote import Index, Listing, Remote, Stat, require_local, scheme_of
 
 T = TypeVar("T")
+Path = str | os.PathLike[str]
 PARTIAL = ".partial"
 _SPOOL_BYTES = 1 << 20
 # Any other error is a fault of the machine, and must not pass for a missing file.
@@ -32,7 +33,7 @@ class Storage:
 
     def remembering(self) -> "Storage":
         """For a task that reads: it asks a remote store nothing twice."""
-        return Storage(self.remote, self.index or (self.remote and Index(self.remote)))
+        return Storage(self.remote, Index(self.remote)) if self.remote and not self.index else self
 
     def list(self, folder: str) -> Listing:
         """The sorted names in a folder; none if it does not exist."""

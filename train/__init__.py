@@ -3,31 +3,46 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from train.startup import prefer_onednn
+
 if TYPE_CHECKING:
     from train.api import build_unet, check_shapes, load_dataset, load_model
+    from train.export.run import export_model
+    from train.fit.direct import train_on
+    from train.inputs.reader import QueueReader
     from train.model.loss import DiceCrossEntropy
     from train.model.shapes import ShapeError
     from train.predict.segmenter import Segmenter
+    from train.samples import stack_samples
 
 __all__ = [
     "DiceCrossEntropy",
+    "QueueReader",
     "Segmenter",
     "ShapeError",
     "build_unet",
     "check_shapes",
+    "export_model",
     "load_dataset",
     "load_model",
+    "stack_samples",
+    "train_on",
 ]
 
 _HOMES = {
     "DiceCrossEntropy": "train.model.loss",
-    "ShapeError": "train.model.shapes",
+    "QueueReader": "train.inputs.reader",
     "Segmenter": "train.predict.segmenter",
+    "ShapeError": "train.model.shapes",
+    "export_model": "train.export.run",
+    "stack_samples": "train.samples",
+    "train_on": "train.fit.direct",
 }
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that `--help` and `train.model` on another back end never load TensorFlow.
     if name in __all__:
+        prefer_onednn()
         return getattr(importlib.import_module(_HOMES.get(name, "train.api")), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

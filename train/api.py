@@ -9,22 +9,24 @@ import msgspec
 import numpy as np
 import tensorflow as tf
 
+from prep.console import comma_list
 from prep.findings import UsageError
 from prep.scans.grid import as_shape
+from prep.storage import Path
 from train.convolution import take_gradients_by_planes
+from train.covariates import Encoding, settle_encoding, width_of
 from train.device import find_device
 from train.fit.sizes import network_for
 from train.inputs.batches import plain_patches
-from train.inputs.data import open_data
-from train.model.shapes import ShapeError, check_model
+from train.inputs.data import Data, open_data
+from train.inputs.supply import Shards
+from train.model.shapes import ShapeError, check_model, listed_samples
 from train.model.unet import unet
 from train.model.weights import model_of, set_weights
 from train.run_folder import read_config, read_weights
 from train.settings import USUAL_FOREGROUND_SHARE
 from train.storage import model_storage
 from train.targets import targets_of
-
-Path = str | os.PathLike[str]
 
 
 def load_dataset(
@@ -34,13 +36,14 @@ def load_dataset(
     split: Literal["train", "validation"] = "train",
     patch: Sequence[int] | None = None,
     batch_size: int | None = 2,
+    covariates: Sequence[str] = (),
     seed: int = 0,
 ) -> tf.data.Dataset:
     """One epoch of `(image, label, weight)` patches, with weight 0 on padding.
 
     Training patches are drawn anew in each epoch; validation has one fixed patch for each case.
     Shapes are static, except for the size of validation's last batch. With `batch_size=None` the
-    patches are not batched.
+    patches are not batched. With `covariates`, `(image, covariates)` takes the image's place.
     """
     if split not in ("train", "validation"):
         raise UsageError(f"split is {split!r}. Use 'train' or 'validation'.")
@@ -59,6 +62,7 @@ def load_dataset(
         as_shape(patch or opened.plan.suggested.patch),
         share,
         seed,
+        _encoding(opened, fold, covariates),
         shuffle=training,
     )
     if batch_size is None:
@@ -75,22 +79,31 @@ def build_unet(
     *,
     patch: Sequence[int] | None = None,
     filters: int | None = None,
+    covariates: Sequence[str] = (),
+    fold: int | Literal["all"] = 0,
     precision: str = "auto",
     seed: int = 0,
 ) -> keras.Model:
     """A new U-Net for DATA's plan: float32 logits, one for each class, of the input's spatial size.
 
-    `patch` only decides the stages; the network takes any size.
+    `patch` only decides the stages; the network takes any size. `covariates` and `fold` are as
+    for `load_dataset`, as the training folds decide the size of that input.
     """
-    plan = open_data(os.fspath(data)).plan
+    opened = open_data(os.fspath(data))
+    plan, width = opened.plan, width_of(_encoding(opened, fold, covariates))
     network = network_for(plan, patch or plan.suggested.patch)
     network = msgspec.structs.replace(network, filters=filters or network.filters)
     classes = len(targets_of(plan, None, {}).labels)
     device = find_device()
-    model = unet(network, len(plan.channels), classes, device.precision(precision), seed)
+    model = unet(network, len(plan.channels), classes, device.precision(precision), seed, width)
     if device.gradients_by_planes:
         take_gradients_by_planes(model)
     return model
+
+
+def _encoding(data: Data, fold: int | str, terms: Sequence[str]) -> Encoding:
+    terms = comma_list(terms) if isinstance(terms, str) else terms
+    return settle_encoding(terms, *Shards(data, fold).covariates()) if terms else ()
 
 
 def load_model(run: Path, *, precision: str = "float32") -> keras.Model:
@@ -104,29 +117,47 @@ def load_model(run: Path, *, precision: str = "float32") -> keras.Model:
 def check_shapes(model: keras.Model, batches: Iterable[Any], *, data: Path | None = None) -> None:
     """Raises `ShapeError` unless any Keras `model` fits the first of `batches`.
 
-    `batches` is a data set, or one `(image, label)` or `(image, label, weight)`. With `data`, the
+    `batches` is a data set, or one `(inputs, label)` or `(inputs, label, weight)`. With `data`, the
     class count is checked against that data set's plan, and not only against this batch's labels.
     """
-    is_batch = isinstance(batches, tuple) and all(hasattr(part, "shape") for part in batches)
-    batch = batches if is_batch else next(iter(batches), None)
+    inputs, label, *weight = _first_batch(batches)
+    if isinstance(inputs, dict) and getattr(model, "inputs", None):
+        inputs = [inputs[one.name] for one in model.inputs if one.name in inputs]
+    shapes = [tuple(part.shape) for part in keras.tree.flatten(inputs)]
+    if sum(len(shape) == 4 for shape in shapes) > 1:
+        raise listed_samples(len(inputs))
+    image, *others = sorted(shapes, key=len, reverse=True) or [()]
+    classes = None
+    if data is not None:
+        classes = len(targets_of(open_data(os.fspath(data)).plan, None, {}).labels)
+    weight_shape = tuple(weight[0].shape) if weight else None
+    check_model(model, image, tuple(label.shape), weight_shape, classes, int(np.max(label)), others)
+
+
+def _first_batch(batches: Any) -> Sequence[Any]:
+    def is_batch(batch: Any) -> bool:
+        return (
+            isinstance(batch, tuple | list)
+            and len(batch) in (2, 3)
+            and all(hasattr(one, "shape") for one in (*keras.tree.flatten(batch[0]), *batch[1:]))
+        )
+
+    if isinstance(batches, tuple) and is_batch(batches):
+        return batches
+    batch = next(iter(batches), None)
     if batch is None:
         raise ShapeError(
             "the data set gives no batch. With drop_remainder, it needs at least one batch of "
             "samples."
         )
-    if (
-        not isinstance(batch, tuple | list)
-        or len(batch) not in (2, 3)
-        or not all(hasattr(part, "shape") for part in batch)
-    ):
+    if isinstance(batches, list | tuple):
+        ranks = [np.ndim(part) for part in keras.tree.flatten(batch)]
+        if max(ranks, default=0) in (3, 4) and not is_batch(batches):
+            is_whole = isinstance(batches, tuple) and isinstance(batch, list)
+            raise listed_samples(len(batch if is_whole else batches))
+    if not is_batch(batch):
         raise ShapeError(
             "a batch must be (image, label) or (image, label, weight), as tensors, but it is a "
             f"{type(batch).__name__}."
         )
-    image, label, *weight = (tuple(part.shape) for part in batch)
-    classes = (
-        len(targets_of(open_data(os.fspath(data)).plan, None, {}).labels)
-        if data is not None
-        else None
-    )
-    check_model(model, image, label, weight[0] if weight else None, classes, int(np.max(batch[1])))
+    return batch

@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from prep.console import add_max_rejected, add_source_arguments, at_least
+from prep.console import add_max_rejected, add_source_arguments, at_least, comma_list
 
 
 def add_training(parser: argparse.ArgumentParser, command: str) -> None:
@@ -55,6 +55,12 @@ def add_training(parser: argparse.ArgumentParser, command: str) -> None:
     add("--filters", type=at_least(1), metavar="N", help="in the first stage")
     add("--architecture", choices=("light", "full"), help="full is nnU-Net's network")
     add("--learning-rate", type=float, metavar="RATE", help="the peak rate")
+    add(
+        "--covariates",
+        type=comma_list,
+        metavar="A,B",
+        help="CSV columns that condition the network, such as age,site or site*sex",
+    )
     add("--init", metavar="RUN", help="fine-tune from this run; its labels and channels may differ")
     add(
         "--ignore-label",

@@ -69,8 +69,9 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
         cross_validate(data, output, settings, started)
     else:
         from train.fit.run import train
+        from train.inputs.supply import Shards
 
-        train(data, output, settings, started=started)
+        train(Shards(data, settings.fold), output, settings, started=started)
     return 0
 
 
@@ -121,7 +122,7 @@ def _evaluate(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> int:
-    from train.export.run import export
+    from train.export.run import export_model
 
-    export(options.model, options.output, onnx=options.onnx)
+    export_model(options.model, options.output, onnx=options.onnx)
     return 0

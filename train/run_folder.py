@@ -11,6 +11,7 @@ from prep.findings import UsageError
 from prep.planning.plan import Checked, Network, Plan
 from prep.scans.grid import Shape
 from prep.storage import Storage, check_version, read_json, write_json
+from train.covariates import Encoding
 from train.settings import Augmentation, Settings
 from train.targets import Targets, targets_of
 
@@ -28,6 +29,7 @@ class RunConfig(Checked, frozen=True):
     requested: Settings
     plan: Plan
     data_digest: str
+    encoding: Encoding = ()
 
     @property
     def patch(self) -> Shape:

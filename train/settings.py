@@ -87,6 +87,7 @@ class Settings(Checked, frozen=True):
     mirror_axes: tuple[Literal[0, 1, 2], ...] | None = None
     ignore_label: Count | None = None
     regions: dict[str, tuple[Count, ...]] | None = None
+    covariates: tuple[str, ...] = ()
     init: str | None = None
     monitor_checks: Count | None = None
     monitor_patches: Count | None = None

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from prep.findings import counted
 from prep.job.buckets import storage_with_buckets
@@ -12,14 +12,13 @@ from prep.job.retry import retrying
 from prep.job.settings import Job
 from prep.records.dataset import remove_partial_files
 from prep.remote import absolute, scheme_of
+from prep.sources.arrays import SPOOL_TABLE, SPOOLED, spool
 from prep.sources.case import ListingOptions
-from prep.storage import exclusive
-
-Path = str | os.PathLike[str]
+from prep.storage import Path, Storage, exclusive
 
 
 def convert(
-    source: Path,
+    source: Path | Iterable[object],
     output: Path,
     *,
     workers: int | None = None,
@@ -38,12 +37,14 @@ def convert(
 ) -> Result | None:
     """Does what `python -m prep` does, with the flags as arguments.
 
+    `source` may also be an iterable of `ArrayCase`, which is first spooled into `output`.
     Bad cases do not raise: see the result's `rejected` and `findings`. There is no result only if
     a job was submitted to Dataflow and not waited for.
     """
+    table = os.path.join(output, SPOOL_TABLE)
     job = Job(
         storage=storage_with_buckets(beam_arguments),
-        source=_whole(source),
+        source=_whole(source if isinstance(source, str | os.PathLike) else table),
         output=_whole(output),
         listing=ListingOptions(
             layout, tuple(image_patterns), label_pattern, tuple(drop_columns), _whole(output)
@@ -56,6 +57,23 @@ def convert(
         align=align,
         check_only=check_only,
     )
+    if isinstance(source, str | os.PathLike):
+        return _run(job, beam_arguments, workers)
+    folder = os.path.dirname(job.source)
+    with exclusive(folder):
+        _delete_spool(job.storage, folder)
+        spool(job.storage, source, job.source)
+        if result := _run(job, beam_arguments, workers):
+            _delete_spool(job.storage, folder)
+    return result
+
+
+def _delete_spool(storage: Storage, folder: str) -> None:
+    for name in filter(SPOOLED.fullmatch, storage.list(folder).files):
+        storage.delete(os.path.join(folder, name))
+
+
+def _run(job: Job, beam_arguments: Sequence[str], workers: int | None) -> Result | None:
     if _is_dataflow(beam_arguments):
         import_beam()
         from prep.job.dataflow import run_on_dataflow

@@ -76,7 +76,7 @@ def cached_survey(
 
 
 def _confirmed_survey(case: Case, settings: SurveySettings) -> Survey:
-    """ITK reports a failing disk as a damaged file. Reading the bytes ourselves tells them apart."""
+    """ITK reports a failing disk as a damaged file. A plain read tells them apart."""
     survey, local = survey_case(case.images, case.label, settings), Storage()
     if any(finding.code == "damaged-file" for finding in survey.findings):
         for path in (path for scan in file_stats(local, case) for path, stat in scan if stat):

@@ -67,12 +67,12 @@ def survey_case(images: Sequence[str], label: str | None, settings: SurveySettin
         with faults_as_bad_case(images[0]):
             opened = open_case(images, label, align=settings.align)
             with machine.gate().reserve(opened.working_bytes):
-                return _survey(opened.load(settings.labels), settings)
+                return survey_loaded(opened.load(settings.labels), settings)
     except BadCase as error:
         return Survey(None, (error.finding,))
 
 
-def _survey(case: LoadedCase, settings: SurveySettings) -> Survey:
+def survey_loaded(case: LoadedCase, settings: SurveySettings) -> Survey:
     assert case.mask is not None
     classes = case.mask.classes[case.box]
     labels = _summarise_labels(case, case.mask)

@@ -24,6 +24,8 @@ class Shard(msgspec.Struct, frozen=True):
     shapes: tuple[Shape, ...]
     # By case, the label values that resampling erased.
     erased_labels: dict[str, tuple[int, ...]] = {}
+    # By case, the same as in the records, so that their statistics need no pass over the voxels.
+    covariates: dict[str, dict[str, str]] = {}
 
 
 class Rejected(msgspec.Struct, frozen=True):

@@ -28,7 +28,8 @@ def existing_shard(storage: Storage, data: str, task: ShardTask, plan: Plan) -> 
     if stat is None:
         return None
     if task.finished is not None:
-        return task.finished if stat.size == task.finished.size else None
+        sha256, size, known = task.finished.sha256, task.finished.size, task.finished.erased_labels
+        return _entry(task, sha256, size, known) if stat.size == size else None
     # Left by a job that was killed before its manifest.
     erased: dict[str, tuple[int, ...]] = {}
     cases = 0
@@ -122,4 +123,5 @@ def _note_erased(record: Record, plan: Plan, erased: dict[str, tuple[int, ...]])
 def _entry(task: ShardTask, sha256: str, size: int, erased: dict[str, tuple[int, ...]]) -> Shard:
     cases = tuple(member.id for member in task.members)
     shapes = tuple(member.shape for member in task.members)
-    return Shard(task.path, sha256, size, task.members[0].fold, cases, shapes, erased)
+    covariates = {one.id: row for one in task.members if (row := one.surveyed.case.covariates)}
+    return Shard(task.path, sha256, size, task.members[0].fold, cases, shapes, erased, covariates)

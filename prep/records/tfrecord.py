@@ -40,7 +40,7 @@ def write_records(file: BinaryIO, records: Iterable[bytes]) -> tuple[str, int]:
 
 
 def read_records(file: BinaryIO) -> Iterator[bytes]:
-    stream = igzip.IGzipFile(fileobj=file)
+    stream = igzip.IGzipFile(mode="rb", fileobj=file)
     try:
         while length := stream.read(8):
             if stream.read(4) != _masked_crc(length):

@@ -1,4 +1,4 @@
-"""Readers take local paths, so a remote case is copied to this machine for as long as it is read."""
+"""Readers take local paths, so a remote case is copied to this machine while it is read."""
 
 import os
 import shutil

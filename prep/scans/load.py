@@ -94,7 +94,7 @@ def faults_as_bad_case(path: str) -> Iterator[None]:
 
 
 def open_case(
-    images: Sequence[str | Scan], label: str | None = None, *, align: bool = False
+    images: Sequence[str | Scan], label: str | Scan | None = None, *, align: bool = False
 ) -> OpenCase:
     scans = [one if isinstance(one, Scan) else open_scan(one) for one in images]
     first = scans[0]
@@ -103,12 +103,15 @@ def open_case(
     check_size(grid.shape, channels, "the case is", "Crop or downsample the scans.", first.path)
     roles = [f"channel in file {number + 1}" for number in range(len(scans))]
     if label is not None:
-        scans.append(open_scan(label))
+        scans.append(label if isinstance(label, Scan) else open_scan(label))
         roles.append("mask")
         if scans[-1].channels > 1:
             cause = f"the mask has {scans[-1].channels} channels"
             raise BadCase(
-                "mask-values", cause, "Export one volume with a value for each label.", label
+                "mask-values",
+                cause,
+                "Export one volume with a value for each label.",
+                scans[-1].path,
             )
     placements = [Placement(first, grid, resamples=False)]
     warnings = [warning for scan in scans for warning in scan.warnings]

@@ -55,9 +55,9 @@ def open_with_nibabel(path: str) -> Scan:
         raise BadCase("bad-header", f"the header is invalid: {error}", EXPORT_AGAIN, path) from None
 
 
-def scan_of_image(image: Any) -> Scan:
+def scan_of_image(image: Any, name: str = "an image in memory") -> Scan:
     """A nibabel image, under the same checks as a file."""
-    path = image.get_filename() or "an image in memory"
+    path = image.get_filename() or name
     shape, channels = split_axes(image.shape, path)
     _check_scalar(image.dataobj.dtype, path)
 

@@ -30,7 +30,7 @@ Row = dict[str, str]
 
 def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
     columns, rows, delimiter = _read(read_text(storage, path), path, options.scoring)
-    dropped = [_column_name(name) for name in options.drop_columns]
+    dropped = [column_name(name) for name in options.drop_columns]
     if unknown := [name for name in dropped if name not in columns]:
         raise UsageError(
             f"--drop-columns names {some(unknown)}, but {path} has {some(columns, 20)}."
@@ -67,7 +67,7 @@ def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
     )
 
 
-def _column_name(cell: str) -> str:
+def column_name(cell: str) -> str:
     return re.sub(r"\s+", "_", cell.strip().lower())
 
 
@@ -93,7 +93,7 @@ def _read(text: str, path: str, scoring: bool) -> tuple[list[str], dict[int, Row
     lines = io.StringIO(text, newline="").readlines()
     for start, line in enumerate(lines[:100]):
         for delimiter in ",;\t|":
-            header = [_column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
+            header = [column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
             if "case" in header and (scoring or any(map(_is_image, header))):
                 try:
                     records = [
@@ -113,7 +113,7 @@ def _read(text: str, path: str, scoring: bool) -> tuple[list[str], dict[int, Row
 
 
 def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[list[str], dict[int, Row]]:
-    header = [_column_name(cell) for cell in records[0][1]]
+    header = [column_name(cell) for cell in records[0][1]]
     columns = [name for name in header if name]
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
         raise UsageError(f"{path} has the column {some(twice)} twice. Rename or remove one.")
@@ -124,7 +124,7 @@ def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[list[str], d
                 f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
                 "Put quotes around any value that holds the delimiter."
             )
-        if [_column_name(cell) for cell in cells] != header:  # Joined files repeat their header.
+        if [column_name(cell) for cell in cells] != header:  # Joined files repeat their header.
             rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
     return columns, rows
 

@@ -18,9 +18,10 @@ from prep.machine import reuse_freed_memory
 from prep.records.example import encode_example
 from prep.records.tfrecord import write_records
 from train.device import find_device
-from train.fit.run import batches_of, new_config
+from train.fit.run import new_config
 from train.fit.step import Trainer
 from train.inputs.data import Data, open_data
+from train.inputs.supply import Shards
 from train.settings import Augmentation, Settings
 
 PATCH, POOL_MB, BATCH = (128, 128, 128), 600, 2
@@ -38,7 +39,8 @@ def brain_batches(data, **settings):
     requested = Settings(
         fold="all", steps=1, patch=PATCH, batch_size=BATCH, filters=1, pool_mb=POOL_MB, **settings
     )
-    batches = iter(batches_of(data, new_config(data, requested, find_device())))
+    supply = Shards(data, requested.fold)
+    batches = iter(supply.batches(new_config(supply, requested, find_device())))
     rate(batches, 5)  # Fills the pool.
     return batches
 
@@ -75,8 +77,8 @@ def record_for_each_patch(batches, folder):
 
 
 def share_spent_waiting(data, steps=60):
-    config = new_config(data, Settings(steps=steps), find_device())
-    trainer, batches = Trainer(config, find_device()), iter(batches_of(data, config))
+    config = new_config(Shards(data, 0), Settings(steps=steps), find_device())
+    trainer, batches = Trainer(config, find_device()), iter(Shards(data, 0).batches(config))
     float(trainer.step([next(batches)], 1e-4))
     waited, started = 0.0, time.monotonic()
     for _ in range(steps):

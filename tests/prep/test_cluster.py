@@ -10,6 +10,7 @@ import socket
 import threading
 import tomllib
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -48,8 +49,8 @@ def built(monkeypatch):
     """The jobs that Beam builds for Dataflow, with no network to submit them over."""
     from apache_beam.runners.dataflow.internal import apiclient
 
-    jobs, build = [], apiclient.Job
-    monkeypatch.setattr(apiclient, "Job", lambda *given: jobs.append(build(*given)) or jobs[-1])
+    jobs, start = [], apiclient.Job.__init__
+    monkeypatch.setattr(apiclient.Job, "__init__", lambda *a: jobs.append(a[0]) or start(*a))
     monkeypatch.setattr("apache_beam.internal.gcp.auth.get_service_credentials", lambda _: None)
     for name in ("connect", "connect_ex"):
         monkeypatch.setattr(socket.socket, name, lambda *_: pytest.fail("a connection was made"))
@@ -163,11 +164,13 @@ def test_the_image_has_conversions_dependencies_and_no_others():
 
 def around_steps(monkeypatch, wrapper):
     process = graph._Step.process
-    monkeypatch.setattr(
-        graph._Step,
-        "process",
-        lambda step, element, *side: wrapper(step, lambda: process(step, element, *side)),
-    )
+
+    def wrapped(step, element, *side):
+        # Beam's lazy side inputs can be read only in its own thread.
+        side = [list(one) if isinstance(one, Iterable) else one for one in side]
+        return wrapper(step, lambda: process(step, element, *side))
+
+    monkeypatch.setattr(graph._Step, "process", wrapped)
 
 
 def test_no_voxels_pass_between_steps(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import train.cli
 from train.device import find_device
 from train.fit.run import new_config
 from train.inputs.data import open_data
+from train.inputs.supply import Shards
 from train.settings import Settings
 
 TINY = ("--filters", 4, "--patch", "14,12,10")
@@ -35,7 +36,7 @@ def configured(data, device=None, **settings):
     requested = Settings(
         **({"steps": 10, "filters": 4, "patch": (12, 12, 6), "precision": "float32"} | settings)
     )
-    return opened, new_config(opened, requested, device or find_device())
+    return opened, new_config(Shards(opened, requested.fold), requested, device or find_device())
 
 
 def weights(run):
@@ -47,3 +48,7 @@ def assert_same_weights(first, second, tolerance=0.0):
     assert first.keys() == second.keys()
     for name in first:
         np.testing.assert_allclose(first[name], second[name], atol=tolerance, rtol=0, err_msg=name)
+
+
+def batches_of(opened, config, step=0):
+    return Shards(opened, config.settings.fold).batches(config, step)

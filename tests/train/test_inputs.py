@@ -11,9 +11,8 @@ import tensorflow as tf
 from prep import UsageError
 from prep.records.example import decode_example, encode_example
 from tests.helpers import add_case, convert, read_json, records, volumes
-from tests.train.runs import TINY, configured, run_train
+from tests.train.runs import TINY, batches_of, configured, run_train
 from train import ShapeError, load_dataset
-from train.fit.run import batches_of
 from train.inputs.data import open_data
 from train.inputs.volumes import Pool
 

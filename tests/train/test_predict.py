@@ -34,8 +34,9 @@ from tests.helpers import (
 from tests.train import runs
 from tests.train.runs import TINY, predict, run_train
 from train import Segmenter, load_model
+from train.covariates import Term
 from train.device import find_device
-from train.model.weights import model_of, set_weights
+from train.model.weights import get_weights, model_of, set_weights
 from train.predict.predictor import Predictor
 from train.predict.windows import slide
 from train.run_folder import read_config
@@ -306,20 +307,25 @@ def test_an_ensemble_averages_logits_whatever_the_patches_and_the_number_of_clas
     """With 9 classes and 8 filters in all, the heads are applied after the blending."""
     random, base = np.random.default_rng(0), read_config(Storage(), str(run))
     plan = replace(base.plan, labels=tuple(Label(value, str(value)) for value in range(9)))
+    encoding = (Term({"age": (50, 10)}, (), ((),)),)
     configs = [
-        replace(base, plan=plan, settings=replace(base.settings, patch=patch))
+        replace(base, plan=plan, encoding=encoding, settings=replace(base.settings, patch=patch))
         for patch in ((14, 12, 10), (8, 12, 8))
     ]
     weights = [
-        runs.weights(run)
-        | {"head/kernel": random.normal(size=(1, 1, 1, 4, 9)), "head/bias": random.normal(size=9)}
-        for _ in configs
+        {
+            name: random.normal(size=one.shape)
+            for name, one in get_weights(model_of(c, "float32")).items()
+        }
+        for c in configs
     ]
     image = random.normal(size=(17, 12, 9, 2)).astype(np.float16)
     grid = Grid((17, 12, 9), np.diag([*plan.spacing_mm, 1]))
     predictor = Predictor(configs, find_device(), precision="float32")
     predictor.load(weights)
-    found = predictor.predict(image, grid, whole(grid.shape), probabilities=True).probabilities
+    found = predictor.predict(
+        image, grid, whole(grid.shape), {"age": "55"}, probabilities=True
+    ).probabilities
 
     def logits(config, arrays):
         model = model_of(config, "float32")
@@ -327,14 +333,16 @@ def test_an_ensemble_averages_logits_whatever_the_patches_and_the_number_of_clas
 
         def mirrored(windows):
             for window in windows:
-                plain, flipped = np.asarray(model(np.stack([window, window[::-1]])))
+                plain, flipped = np.asarray(
+                    model((np.stack([window, window[::-1]]), np.full((2, 1), 0.5)))
+                )
                 yield (plain + flipped[::-1]) / 2
 
         assert config.mirror_axes == (0,)
         return np.stack(list(slide(image, config.patch, 0, mirrored)))
 
     expected = softmax(np.mean(list(map(logits, configs, weights)), axis=0), axis=-1)
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(

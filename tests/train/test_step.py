@@ -15,9 +15,8 @@ import tensorflow as tf
 from prep import UsageError
 from prep.planning.plan import Channel, Label
 from tests.benchmarks import step as step_benchmark
-from tests.train.runs import assert_same_weights, configured
+from tests.train.runs import assert_same_weights, batches_of, configured
 from train.device import find_device, warn_of_unusable_card
-from train.fit.run import batches_of
 from train.fit.schedule import Schedule
 from train.fit.step import Trainer
 from train.fit.timing import fit_validation, size_monitor

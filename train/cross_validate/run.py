@@ -19,6 +19,7 @@ from prep.storage import exclusive, write_json
 from train.cross_validate.choose import choose_clean_up
 from train.fit.run import train
 from train.inputs.data import Data, case_count
+from train.inputs.supply import Shards
 from train.predict.clean_up import Rule, cleaned
 from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, ENSEMBLE_FILE, EnsembleFile
 from train.run_folder import CONFIG_FILE, FORMAT_VERSION, METRICS_FILE, read_config
@@ -57,7 +58,7 @@ def cross_validate(data: Data, output: str, requested: Settings, started: float)
                 requested, fold=fold, minutes=minutes, validate_cases=most
             )
             _forget_partial_scores(data, run, masks, most)
-            parts.append(train(data, run, settings, started=started, masks=masks))
+            parts.append(train(Shards(data, fold), run, settings, started=started, masks=masks))
             gc.collect()  # The pool of decoded cases.
             started = time.monotonic()
         targets = read_config(storage, os.path.join(output, names[0])).targets

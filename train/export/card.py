@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from prep.findings import counted, times
 from prep.planning.plan import Channel
 from prep.storage import Storage, read_json
+from train.covariates import columns_of
 from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, Ensemble
 from train.run_folder import METRICS_FILE
 from train.score.dice import Scores, dice_text
@@ -16,6 +17,18 @@ _NORMALISATIONS = {
     "zscore_nonzero": "standardise within the scan's non-zero region, holes filled; 0 outside",
     "none": "leave it as it is",
 }
+
+
+def covariate_columns(ensemble: Ensemble) -> dict[str, list[str] | None]:
+    """The columns of the input `covariates`, each with its categories, or None for a number."""
+    terms = [term for config in ensemble.configs for term in config.encoding]
+
+    def categories(name: str) -> list[str]:
+        holding = [term for term in terms if name in term.categories]
+        return sorted({one[t.categories.index(name)] for t in holding for one in t.vocabulary})
+
+    columns = columns_of(tuple(terms)).items()
+    return {name: None if is_number else categories(name) for name, is_number in columns}
 
 
 def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> bytes:
@@ -45,6 +58,7 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
             for n, (one, raw) in enumerate(zip(plan.channels, cohort.intensities, strict=True))
         ),
         "\n`plan.json` has these numbers in full.\n",
+        *_covariates(covariate_columns(ensemble)),
         "## Output\n",
         f"`logits` is float32, batch × X × Y × Z × {len(targets.output_names)}.",
         "Each is a region's, for a sigmoid. A voxel's label is the one whose regions have the "
@@ -80,6 +94,17 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
         "  order of channels gives a plausible, wrong mask.\n",
     ]
     return "\n".join(lines).encode()
+
+
+def _covariates(columns: dict[str, list[str] | None]) -> Iterator[str]:
+    if columns:
+        yield f"`covariates` is float32, batch × {len(columns)}. Give NaN for a missing value, and"
+        yield "for a category that is not listed. `covariates.json` has the same table.\n"
+        yield "| Column | Name | Value |\n|---|---|---|"
+        for n, (name, categories) in enumerate(columns.items()):
+            codes = ", ".join(f"{code} = {_text(one)}" for code, one in enumerate(categories or ()))
+            yield f"| {n} | {_text(name)} | {codes or 'the number as it is'} |"
+        yield ""
 
 
 def _scores(storage: Storage, models: Sequence[str]) -> Iterator[str]:

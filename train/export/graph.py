@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from train.covariates import Encoding
+from train.export.card import covariate_columns
 from train.model.weights import model_of, set_weights
 from train.predict.ensemble import Ensemble
 
@@ -19,9 +21,31 @@ class Graph:
             set_weights(model, weights)
         channels = len(ensemble.plan.channels)
         self._signature = [tf.TensorSpec((None, None, None, None, channels), name="image")]
+        self._encodings = [config.encoding for config in ensemble.configs]
+        self._columns = covariate_columns(ensemble)
+        if self._columns:
+            self._signature.append(tf.TensorSpec((None, len(self._columns)), name="covariates"))
 
-    def _logits(self, image: Any) -> dict[str, Any]:
-        return {"logits": tf.add_n([model(image) for model in self._models]) / len(self._models)}
+    def _logits(self, image: Any, covariates: Any = None) -> dict[str, Any]:
+        logits = [
+            model((image, self._encoded(encoding, covariates)) if encoding else image)
+            for model, encoding in zip(self._models, self._encodings, strict=True)
+        ]
+        return {"logits": tf.add_n(logits) / len(logits)}
+
+    def _encoded(self, encoding: Encoding, covariates: Any) -> Any:
+        """`train.covariates.encode`, in the graph, as each fold has statistics of its own."""
+        given = {name: covariates[:, n : n + 1] for n, name in enumerate(self._columns)}
+        parts = []
+        for term in encoding:
+            part = tf.ones((1, len(term.vocabulary)))
+            for n, name in enumerate(term.categories):
+                places = [(self._columns[name] or []).index(one[n]) for one in term.vocabulary]
+                part *= tf.cast(tf.abs(given[name] - places) < 0.5, tf.float32)
+            for name, (mean, deviation) in term.numbers.items():
+                part *= tf.where(tf.math.is_nan(given[name]), 0.0, (given[name] - mean) / deviation)
+            parts.append(part)
+        return tf.concat(parts, axis=1)
 
     def write_saved_model(self, path: str) -> None:
         archive = keras.export.ExportArchive()

@@ -11,26 +11,30 @@ import msgspec
 from prep.findings import UsageError
 from prep.planning.plan import PLAN_FILE, Plan, Suggested
 from prep.remote import require_local
-from prep.storage import PARTIAL, exclusive, write_json
-from train.export.card import model_card
-from train.predict.ensemble import open_ensemble
+from prep.storage import PARTIAL, Path, exclusive, write_json
+from train.export.card import covariate_columns, model_card
+from train.predict.ensemble import model_paths, open_ensemble
 from train.run_folder import RunConfig
 from train.startup import load_tensorflow
 from train.storage import model_storage
 
 SAVED_MODEL, ONNX_FILE, CARD_FILE = "saved_model", "model.onnx", "model-card.md"
+COVARIATES_FILE = "covariates.json"
 _EXTRA = "ONNX needs the onnx extra: pip install '.[onnx]'"
 
 
-def export(models: Sequence[str], output: str, *, onnx: bool | None = None) -> None:
+def export_model(model: Path | Sequence[Path], output: Path, *, onnx: bool | None = None) -> None:
     """With `onnx` None, ONNX is written if it can be. An earlier export is replaced."""
+    models, output = model_paths(model), os.fspath(output)
     require_local(output)
     storage, has_extra = model_storage(), importlib.util.find_spec("tf2onnx") is not None
     if onnx and not has_extra:
         raise UsageError(f"{_EXTRA}.")
     ensemble = open_ensemble(storage, models)
     card, names = model_card(storage, models, ensemble), {*chain(*storage.list(output))}
-    if CARD_FILE not in names and (taken := {SAVED_MODEL, ONNX_FILE, PLAN_FILE} & names):
+    if CARD_FILE not in names and (
+        taken := {SAVED_MODEL, ONNX_FILE, PLAN_FILE, COVARIATES_FILE} & names
+    ):
         raise UsageError(f"{output} holds a {min(taken)} of its own. Use another --output.")
 
     def path(name: str) -> str:
@@ -49,6 +53,10 @@ def export(models: Sequence[str], output: str, *, onnx: bool | None = None) -> N
         storage.delete(path(ONNX_FILE))
         storage.write(path(CARD_FILE), card)
         write_json(storage, path(PLAN_FILE), _as_trained(ensemble.configs[0]))
+        storage.delete(path(COVARIATES_FILE))
+        if columns := covariate_columns(ensemble):
+            listed = [{"name": name, "categories": found} for name, found in columns.items()]
+            write_json(storage, path(COVARIATES_FILE), listed)
         os.rename(temporary, path(SAVED_MODEL))
         if converted:
             storage.write(path(ONNX_FILE), converted)

@@ -43,6 +43,8 @@ class Loop:
     monitor: Monitor
     board: Board
     budget: Budget
+    # The cases taken, by the time of so many patches.
+    consumed: Callable[[int], int]
 
     def run(self) -> None:
         position, schedule, clock = self.position, self.schedule, self.budget.clock
@@ -105,11 +107,12 @@ class Loop:
     def _log(self, losses: list[Any], rate: float, waited: float, seconds: float) -> float:
         self._require_finite(losses)
         loss = float(np.mean([float(one) for one in losses]))
-        patches = len(losses) * (self.settings.batch_size or 0) * self.settings.accumulate
+        per_step = (self.settings.batch_size or 0) * self.settings.accumulate
         values = {
             "loss": loss,
             "learning_rate": rate,
-            "patches_per_second": patches / seconds,
+            "patches_per_second": len(losses) * per_step / seconds,
+            "cases_consumed": self.consumed(self.position.step * per_step),
             "input_wait_share": waited / seconds,
         }
         if self.settings.precision == "mixed_float16":

@@ -1,18 +1,18 @@
 """TensorBoard: curves, and Dice and pictures on a fixed set of held-out patches."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from prep.records.manifest import Shard
 from prep.report.pictures import busiest_point, stacked, three_views
 from train.device import Device
-from train.inputs.batches import plain_patches
-from train.inputs.data import Data
+from train.inputs.supply import Supply
+from train.model.unet import inputs_of
 from train.run_folder import RunConfig
 from train.score.dice import confusion_matrix, dice_of
 
@@ -41,24 +41,17 @@ class Monitor:
     """With no held-out cases it watches training cases, and says so in its curves' names."""
 
     def __init__(
-        self,
-        data: Data,
-        shards: Sequence[Shard],
-        name: str,
-        config: RunConfig,
-        model: keras.Model,
-        device: Device,
+        self, supply: Supply, config: RunConfig, model: keras.Model, device: Device
     ) -> None:
-        self._config, self._name = config, name
-        patches = plain_patches(
-            data, shards, config.targets, config.patch, 1.0, seed=0, shuffle=False
-        )
-        self._patches = [
-            (image.astype(np.float16), label.astype(np.uint8), weight > 0)
-            for image, label, weight in patches.take(
-                config.settings.monitor_patches
-            ).as_numpy_iterator()
-        ]
+        self._config = config
+        self._name = "validation" if supply.held_out_shapes else "training_cases"
+        self._patches = []
+        for inputs, label, weight in islice(
+            supply.watched(config), config.settings.monitor_patches
+        ):
+            image, *row = (part.numpy() for part in tf.nest.flatten(inputs))
+            kept = image.astype(np.float16), np.array(row), label.numpy().astype(np.uint8)
+            self._patches.append((*kept, weight.numpy() > 0))
         self._forward: Any = tf.function(model, jit_compile=device.is_gpu, autograph=False)
 
     def check(self, board: Board, step: int) -> float:
@@ -66,8 +59,8 @@ class Monitor:
         targets = self._config.targets
         classes = len(targets.labels)
         confusion = np.zeros((classes, classes), np.int64)
-        for index, (image, label, labelled) in enumerate(self._patches):
-            logits = self._forward(image[None].astype(np.float32))[0].numpy()
+        for index, (image, row, label, labelled) in enumerate(self._patches):
+            logits = self._forward(inputs_of(image[None].astype(np.float32), row))[0].numpy()
             predicted = targets.class_scores(logits).argmax(axis=-1)
             confusion += confusion_matrix(label[labelled], predicted[labelled], classes)
             if index < _PICTURES:

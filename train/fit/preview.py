@@ -8,10 +8,11 @@ from PIL import Image
 
 from prep.report.pictures import stacked, three_views
 from train.device import find_device
-from train.fit.run import batches_of, new_config
-from train.fit.step import augmenter_of
+from train.fit.run import new_config
 from train.fusion import compiled
 from train.inputs.data import Data
+from train.inputs.supply import Shards
+from train.model.augment import augmenter_of
 from train.settings import Settings
 
 _COLUMNS, _ROWS, _PIXELS, _GAP = 3, 6, 150, 12
@@ -20,10 +21,11 @@ _COLUMNS, _ROWS, _PIXELS, _GAP = 3, 6, 150, 12
 def write_preview(data: Data, output: str, requested: Settings) -> None:
     if requested.augmentation is None:
         requested = msgspec.structs.replace(requested, augmentation="full")
-    config = new_config(data, requested, find_device())
+    supply = Shards(data, requested.fold)
+    config = new_config(supply, requested, find_device())
     augment = compiled(augmenter_of(config).__call__)
     patches = (
-        batches_of(data, config).map(lambda window, random: augment(*window, random)).unbatch()
+        supply.batches(config).map(lambda window, random, *_: augment(*window, random)).unbatch()
     )
     cells = []
     for image, label, weight in patches.take(_COLUMNS * _ROWS).as_numpy_iterator():

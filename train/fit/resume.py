@@ -7,19 +7,25 @@ import msgspec
 from prep.findings import UsageError
 from prep.storage import Storage
 from train.fit.checkpoints import Checkpoints
-from train.inputs.data import Data
 from train.run_folder import WEIGHTS_FILE, RunConfig, read_config
 from train.settings import FREE_ON_RESUME, Settings
 
 
-def earlier_config(storage: Storage, run: str, requested: Settings, data: Data) -> RunConfig | None:
+def has_work(storage: Storage, run: str) -> bool:
+    weights = os.path.join(run, WEIGHTS_FILE)
+    return storage.is_file(weights) or bool(Checkpoints(storage, run).paths())
+
+
+def earlier_config(
+    storage: Storage, run: str, requested: Settings, digest: str
+) -> RunConfig | None:
     """The config of the run in this folder, if it is the one asked for.
 
     None if there is no work to keep.
     """
-    finished = storage.is_file(os.path.join(run, WEIGHTS_FILE))
-    if not finished and not Checkpoints(storage, run).paths():
+    if not has_work(storage, run):
         return None
+    finished = storage.is_file(os.path.join(run, WEIGHTS_FILE))
     config = read_config(storage, run)
     changes = [
         f"{name} was {_text(old)} and is now {_text(new)}"
@@ -27,7 +33,7 @@ def earlier_config(storage: Storage, run: str, requested: Settings, data: Data) 
         if name not in FREE_ON_RESUME
         and (old := getattr(config.requested, name)) != (new := getattr(requested, name))
     ]
-    if config.data_digest != data.digest:
+    if config.data_digest != digest:
         changes.append("the data set's records have changed")
     if changes:
         remedy = "Use another --output" + (

@@ -15,8 +15,7 @@ import tensorflow as tf
 from train.convolution import take_gradients_by_planes
 from train.device import Device
 from train.fusion import compiled, fuse_normalisation
-from train.inputs.patches import Window
-from train.model.augment import Augmenter
+from train.model.augment import augmenter_of
 from train.model.loss import supervised_losses
 from train.model.optimiser import optimiser_of
 from train.model.unet import with_deep_supervision
@@ -24,17 +23,6 @@ from train.model.weights import get_weights, model_of, set_weights
 from train.run_folder import RunConfig
 
 _OPTIMISER = "optimiser/"
-
-
-def augmenter_of(config: RunConfig) -> Augmenter:
-    plan = config.plan
-    return Augmenter(
-        config.augmentation,
-        config.patch,
-        plan.spacing_mm,
-        len(plan.channels),
-        config.mirror_axes,
-    )
 
 
 class Trainer:
@@ -61,13 +49,18 @@ class Trainer:
         self._update = tf.function(self._apply, jit_compile=device.is_gpu, autograph=False)
         self._broadcast = tf.function(self._copy_to_replicas, autograph=False)
 
-    def distribute(self, batches: tf.data.Dataset) -> Any:
-        """Batches that reach their devices while the step before them still runs."""
+    def distribute(self, batches: Any) -> Any:
+        """A data set's batches reach their devices while the step before them still runs."""
+        if not isinstance(batches, tf.data.Dataset):
+            return map(self._split, batches) if self._strategy else batches
         if self._strategy:
             return self._strategy.experimental_distribute_dataset(batches)
         if self._device.is_gpu:
             return batches.apply(tf.data.experimental.prefetch_to_device(self._device.names[0], 1))
         return batches
+
+    def one_devices_part(self, batch: Any) -> Any:
+        return self._strategy.experimental_local_results(batch)[0] if self._strategy else batch
 
     def step(self, batches: Sequence[Any], learning_rate: float) -> Any:
         """One update from the mean gradient of the batches.
@@ -103,6 +96,14 @@ class Trainer:
             variable.assign(state[f"{_OPTIMISER}{index}"])
         self._replicas_stale = True
 
+    def _split(self, batch: Any) -> Any:
+        def share(context: Any) -> Any:
+            first, step = context.replica_id_in_sync_group, context.num_replicas_in_sync
+            return tf.nest.map_structure(lambda part: part[first::step], batch)
+
+        assert self._strategy is not None
+        return self._strategy.experimental_distribute_values_from_function(share)
+
     def _build(self) -> tuple[keras.Model, keras.Model, list[tuple[int, ...]]]:
         settings = self._config.settings
         model = model_of(self._config, settings.precision)
@@ -122,11 +123,12 @@ class Trainer:
         )
         return tf.reduce_sum(losses) / (self._config.batch_size * self._config.settings.accumulate)
 
-    def _gradients(self, batch: tuple[Window, Any], scale: Any) -> tuple[Any, list[Any]]:
-        window, random = batch
+    def _gradients(self, batch: tuple[Any, ...], scale: Any) -> tuple[Any, list[Any]]:
+        window, random, *covariates = batch
         image, label, weight = self._augment(*window, random)
         with tf.GradientTape() as tape:
-            loss = self._losses(label, tf.nest.flatten(self._replica(image, training=True)), weight)
+            logits = self._replica((image, *covariates) if covariates else image, training=True)
+            loss = self._losses(label, tf.nest.flatten(logits), weight)
             scaled = loss * scale
         return loss, tape.gradient(scaled, self._replica.trainable_variables)
 

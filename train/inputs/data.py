@@ -52,6 +52,12 @@ class Data:
     def records(self, shards: Sequence[Shard]) -> Iterator[Record]:
         return (one for shard in shards for one in read_shard(self.storage, self.path, shard))
 
+    def covariates(self, shards: Sequence[Shard]) -> dict[str, dict[str, str]]:
+        """By case, in the shards' order. A manifest may lack them, but the records never do."""
+        if self.manifest.columns and not all(shard.covariates for shard in shards):
+            return {record.case_id: record.covariates for record in self.records(shards)}
+        return {case: shard.covariates.get(case, {}) for shard in shards for case in shard.cases}
+
     def check_digests(self, shards: Sequence[Shard]) -> None:
         """Names a damaged shard, which TensorFlow's own errors do not."""
         for shard in shards:

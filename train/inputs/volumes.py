@@ -16,6 +16,7 @@ import tensorflow as tf
 from prep.limits import record_bytes
 from prep.records.manifest import Shard
 from prep.scans.grid import Shape
+from train.covariates import Encoding, encode, width_of
 from train.inputs.data import Data, case_count
 from train.targets import UNLABELLED, Targets
 
@@ -38,6 +39,7 @@ class Volume(NamedTuple):
     size: Any
     # Rows of class, x, y, z, counted from `corner`.
     locations: Any
+    covariates: Any
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Pool:
     targets: Targets
     window: Shape
     budget_bytes: int
+    encoding: Encoding = ()
 
     def _case_bytes(self) -> list[int]:
         shapes = np.maximum([shape for shard in self.shards for shape in shard.shapes], self.window)
@@ -95,32 +98,44 @@ class Pool:
     def _files(self) -> tf.data.Dataset:
         paths = [os.path.join(self.data.path, shard.path) for shard in self.shards]
         counts = np.array([len(shard.cases) for shard in self.shards], np.int64)
-        return tf.data.Dataset.from_tensor_slices((paths, counts))
+        rows = np.zeros((counts.sum(), width_of(self.encoding)), np.float32)
+        if self.encoding:
+            rows[:] = [encode(self.encoding, r) for r in self.data.covariates(self.shards).values()]
+        table = tf.constant(rows)
+        files = tf.data.Dataset.from_tensor_slices((paths, counts, counts.cumsum() - counts))
+        return files.map(lambda path, count, first: (path, count, table[first : first + count]))
 
-    def _records(self, path: Any, count: Any) -> tf.data.Dataset:
+    def _records(self, path: Any, count: Any, covariates: Any) -> tf.data.Dataset:
         records = tf.data.TFRecordDataset(path, self.data.manifest.compression, _READ_BUFFER_BYTES)
         # A damaged stream can look like one that ends early, which must not pass as the end.
-        return records.apply(tf.data.experimental.assert_cardinality(count))
+        records = records.apply(tf.data.experimental.assert_cardinality(count))
+        return tf.data.Dataset.zip(records, tf.data.Dataset.from_tensor_slices(covariates))
 
     def _parsed(self, records: tf.data.Dataset) -> tf.data.Dataset:
-        return records.map(self._parse, num_parallel_calls=2)
+        def parse(record: Any, covariates: Any) -> Volume:
+            channels = len(self.data.plan.channels)
+            return parse_volume(record, covariates, channels, self.targets, self.window)
 
-    def _parse(self, record: Any) -> Volume:
-        features = tf.io.parse_single_example(record, _FEATURES)
-        size = tf.cast(features["shape"][:3], tf.int32)
-        channels = len(self.data.plan.channels)
-        image = tf.io.decode_raw(features["image"], tf.float16)
-        label = tf.io.decode_raw(features["label"], tf.uint8)
-        locations = tf.reshape(
-            tf.cast(tf.io.decode_raw(features["locations"], tf.uint16), tf.int32), [-1, 4]
-        )
-        if self.targets.ignore_label is not None:
-            table = tf.constant(self.targets.class_table)
-            label = tf.gather(table, tf.cast(label, tf.int32))
-            locations = tf.boolean_mask(locations, tf.gather(table, locations[:, 0]) != UNLABELLED)
-        extra = tf.maximum(self.window - size, 0)
-        padding = tf.stack([extra // 2, extra - extra // 2], axis=1)
-        # Z and the channels are one axis here and when cutting, so that whole rows are copied.
-        image = tf.pad(tf.reshape(image, size * [1, 1, channels]), padding * [[1], [1], [channels]])
-        label = tf.pad(tf.reshape(label, size), padding, constant_values=UNLABELLED)
-        return Volume(image, label, padding[:, 0], size, locations)
+        return records.map(parse, num_parallel_calls=2)
+
+
+def parse_volume(
+    record: Any, covariates: Any, channels: int, targets: Targets, window: Shape
+) -> Volume:
+    features = tf.io.parse_single_example(record, _FEATURES)
+    size = tf.cast(features["shape"][:3], tf.int32)
+    image = tf.io.decode_raw(features["image"], tf.float16)
+    label = tf.io.decode_raw(features["label"], tf.uint8)
+    locations = tf.reshape(
+        tf.cast(tf.io.decode_raw(features["locations"], tf.uint16), tf.int32), [-1, 4]
+    )
+    if targets.ignore_label is not None:
+        table = tf.constant(targets.class_table)
+        label = tf.gather(table, tf.cast(label, tf.int32))
+        locations = tf.boolean_mask(locations, tf.gather(table, locations[:, 0]) != UNLABELLED)
+    extra = tf.maximum(window - size, 0)
+    padding = tf.stack([extra // 2, extra - extra // 2], axis=1)
+    # Z and the channels are one axis here and when cutting, so that whole rows are copied.
+    image = tf.pad(tf.reshape(image, size * [1, 1, channels]), padding * [[1], [1], [channels]])
+    label = tf.pad(tf.reshape(label, size), padding, constant_values=UNLABELLED)
+    return Volume(image, label, padding[:, 0], size, locations, covariates)

@@ -16,6 +16,7 @@ from prep.scans.grid import Shape, Spacing, as_shape
 from prep.voxels.resample import ANISOTROPY, coarse_axis
 from train.model import intensity, warp
 from train.model.layers import Tensor
+from train.run_folder import RunConfig
 from train.settings import Augmentation
 from train.targets import UNLABELLED
 
@@ -159,3 +160,14 @@ class Augmenter:
         if settings.gamma:
             image = intensity.change_gamma(image, changes.gamma, real)
         return image * real, ops.where(labelled, label, 0), ops.cast(labelled, "float32")
+
+
+def augmenter_of(config: RunConfig) -> Augmenter:
+    plan = config.plan
+    return Augmenter(
+        config.augmentation,
+        config.patch,
+        plan.spacing_mm,
+        len(plan.channels),
+        config.mirror_axes,
+    )

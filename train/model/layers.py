@@ -40,6 +40,31 @@ class NormActivation(keras.layers.Layer):
         return input_shape
 
 
+@keras.saving.register_keras_serializable("voxshard")
+class Condition(keras.layers.Layer):
+    """Scales and shifts each filter by a linear function of the covariates. It starts as nothing.
+
+    Covariates given as constant channels would be subtracted again by the first normalisation.
+    """
+
+    def build(self, x_shape: Sequence[int | None], covariates_shape: Sequence[int | None]) -> None:
+        shape = (covariates_shape[-1], x_shape[-1])
+        self.gain = self.add_weight(name="gain", shape=shape, initializer="zeros")
+        self.shift = self.add_weight(name="shift", shape=shape, initializer="zeros")
+
+    def call(self, x: Tensor, covariates: Tensor) -> Tensor:
+        gain, shift = (
+            ops.reshape(ops.matmul(covariates, one), (-1, 1, 1, 1, one.shape[1]))
+            for one in (self.gain, self.shift)
+        )
+        return x * (1 + gain) + shift
+
+    def compute_output_shape(
+        self, x_shape: Sequence[int | None], covariates_shape: Sequence[int | None]
+    ) -> Sequence[int | None]:
+        return x_shape
+
+
 def _ceil_divide(size: Any, step: int) -> Any:
     # Not `-size % step`, which comes out negative after an ONNX export.
     return None if size is None else (size + step - 1) // step

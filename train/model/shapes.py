@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from prep.findings import UsageError, times
+from prep.findings import UsageError, counted, some, times
 
 Sizes = tuple[int, ...]
 _SPATIAL = ("X", "Y", "Z")
@@ -12,6 +12,13 @@ _LAYOUT = "batch × X × Y × Z × channels"
 
 class ShapeError(UsageError):
     """Names the axis, both sizes and the remedy."""
+
+
+def listed_samples(count: int) -> ShapeError:
+    return ShapeError(
+        f"this is a list of {count} samples, not a batch, and Keras would take it for {count} "
+        "inputs. Stack each part along a new batch axis, with train.stack_samples(samples)."
+    )
 
 
 def check_batch(
@@ -105,11 +112,13 @@ def check_model(
     weight: Sizes | None,
     outputs: int | None,
     largest_class: int | None,
+    others: Sequence[Sizes] = (),
 ) -> None:
-    """Computes nothing: the network is only traced."""
+    """`others` are the inputs besides the image. The network is only traced, not run."""
     import keras
 
-    inputs = getattr(model, "inputs", None)
+    declared = getattr(model, "inputs", None) or []
+    inputs = sorted(declared, key=lambda one: len(one.shape), reverse=True)
     expected = tuple(inputs[0].shape) if inputs else (None,) * 5
     if len(expected) != 5:
         raise ShapeError(
@@ -117,8 +126,16 @@ def check_model(
             "keras.Input's shape leaves out the batch axis: use (None, None, None, channels)."
         )
     check_batch(image, label, weight, expected)
+    given = [keras.Input(batch_shape=shape) for shape in (image, *others)]
+    if inputs:
+        _check_others(inputs, image[0], others)
+        by_name = {one.name: tensor for one, tensor in zip(inputs, given, strict=True)}
+        given = [by_name[one.name] for one in declared]
     try:
-        output = model(keras.Input(batch_shape=image))
+        if len(given) == 1:
+            output = model(given[0])
+        else:
+            output = model(keras.tree.pack_sequence_as(model.input, given) if inputs else given)
     except (ValueError, RuntimeError) as error:
         raise ShapeError(
             f"the network cannot take an image of {times(image)}. If two branches differ by one "
@@ -132,6 +149,26 @@ def check_model(
             "output."
         )
     check_output(leaves[0].shape, label, outputs, largest_class)
+
+
+def _check_others(inputs: Sequence[Any], batch: int, others: Sequence[Sizes]) -> None:
+    if len(inputs) != 1 + len(others):
+        raise ShapeError(
+            f"the network takes {counted(len(inputs), 'input')} ({some(one.name for one in inputs)}"
+            f"), but the batch has {1 + len(others)}. Give the network and the data set the same "
+            "covariates."
+        )
+    for one, found in zip(inputs[1:], others, strict=True):
+        wanted = (batch, *one.shape[1:])
+        if len(found) != len(wanted) or any(
+            w not in (None, f) for f, w in zip(found, wanted, strict=True)
+        ):
+            axis = "batch" if len(found) != len(wanted) or found[0] != batch else "feature"
+            raise ShapeError(
+                f"the {axis} axis of {one.name} is wrong: that input is {times(found)}, and the "
+                f"network needs {times(wanted)}. Give one row for each image, with the columns "
+                "and the fold that the network was built for."
+            )
 
 
 def _same(

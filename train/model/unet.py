@@ -14,8 +14,9 @@ import numpy as np
 from prep.planning.network import total_stride
 from prep.planning.plan import Network
 from prep.scans.grid import as_shape
-from train.model.layers import CropLike, NormActivation, PadToMultiple, Tensor
+from train.model.layers import Condition, CropLike, NormActivation, PadToMultiple, Tensor
 
+CONDITION = "_condition"
 _UNIT = (1, 1, 1)
 # Small first logits make the first steps learn shapes, and not undo a confident guess.
 _HEAD_VARIANCE = 0.2
@@ -26,10 +27,23 @@ def image_layers(network: Network) -> tuple[str, ...]:
     return ("down0a_conv", "down1a_conv") if network.light else ("down0a_conv",)
 
 
+def inputs_of(image: Tensor, covariates: Tensor) -> Tensor:
+    """What a U-Net is called with. `covariates` has no columns if it takes none."""
+    return (image, covariates) if covariates.shape[-1] else image
+
+
 def unet(
-    network: Network, channels: int, outputs: int, precision: str = "float32", seed: int = 0
+    network: Network,
+    channels: int,
+    outputs: int,
+    precision: str = "float32",
+    seed: int = 0,
+    covariates: int = 0,
 ) -> keras.Model:
-    """`precision` is set on each layer, so Keras's global policy is neither read nor changed."""
+    """With `covariates`, the size of a second input, the model takes `(image, covariates)`.
+
+    `precision` is set on each layer, so Keras's global policy is neither read nor changed.
+    """
     seeds, widths, kernels = np.random.default_rng(seed), network.widths, network.kernels
 
     def common(name: str, variance: float = 2.0) -> dict[str, object]:
@@ -57,9 +71,14 @@ def unet(
         x: Tensor, stage: int, kernel: Sequence[int], stride: Sequence[int], name: str
     ) -> Tensor:
         x = activate(convolve(x, stage, kernel, stride, f"{name}a"), f"{name}a")
-        return activate(convolve(x, stage, kernels[stage], _UNIT, f"{name}b"), f"{name}b")
+        x = activate(convolve(x, stage, kernels[stage], _UNIT, f"{name}b"), f"{name}b")
+        return condition(x, name)
+
+    def condition(x: Tensor, name: str) -> Tensor:
+        return Condition(name=name + CONDITION, dtype=precision)(x, row) if covariates else x
 
     image = keras.Input((None, None, None, channels), name="image")
+    row = keras.Input((covariates,), name="covariates")
     x = PadToMultiple(total_stride(network), name="pad", dtype=precision)(image)
     skips = []
     for stage, (kernel, stride) in enumerate(zip(kernels, network.strides, strict=True)):
@@ -79,11 +98,14 @@ def unet(
         )(x)
         x = join(name=f"up{stage}_join", dtype=precision)([x, skips[stage]])
         if network.light and stage == 0:
-            x = activate(x, "up0")
+            x = condition(activate(x, "up0"), "up0")
         else:
             x = blocks(x, stage, kernels[stage], _UNIT, f"up{stage}")
     x = keras.layers.Conv3D(outputs, 1, **common("head", _HEAD_VARIANCE))(x)
-    return keras.Model(image, CropLike(name="logits", dtype="float32")(x, image), name="unet")
+    # On the logits too: through the head alone, a label that a covariate decides is slow to learn.
+    x = condition(x, "head")
+    logits = CropLike(name="logits", dtype="float32")(x, image)
+    return keras.Model((image, row) if covariates else image, logits, name="unet")
 
 
 def with_deep_supervision(
@@ -96,7 +118,7 @@ def with_deep_supervision(
     logits = [model.output]
     strides: list[tuple[int, ...]] = [(1, 1, 1)]
     for stage in range(1, len(network.strides) - 2):
-        features = model.get_layer(f"up{stage}b_norm")
+        features = model.get_layer(f"up{stage}{CONDITION if len(model.inputs) > 1 else 'b_norm'}")
         stride = tuple(np.prod(network.strides[: stage + 1], axis=0).tolist())
         head = keras.layers.Conv3D(
             model.output.shape[-1],
@@ -110,7 +132,7 @@ def with_deep_supervision(
         )
         logits.append(
             CropLike(stride, name=f"logits{stage}", dtype="float32")(
-                head(features.output), model.input
+                head(features.output), model.inputs[0]
             )
         )
         strides.append(stride)

@@ -7,7 +7,8 @@ import keras
 import numpy as np
 
 from prep.findings import UsageError, times
-from train.model.unet import image_layers, unet
+from train.covariates import width_of
+from train.model.unet import CONDITION, image_layers, unet
 from train.run_folder import RunConfig
 
 _HEAD = "head/"
@@ -15,7 +16,14 @@ _HEAD = "head/"
 
 def model_of(config: RunConfig, precision: str) -> keras.Model:
     channels, outputs = len(config.plan.channels), len(config.targets.output_names)
-    return unet(config.network, channels, outputs, precision, config.settings.seed)
+    return unet(
+        config.network,
+        channels,
+        outputs,
+        precision,
+        config.settings.seed,
+        width_of(config.encoding),
+    )
 
 
 def _variables(model: keras.Model) -> dict[str, Any]:
@@ -48,7 +56,17 @@ def transferred(
     old_config: RunConfig,
 ) -> dict[str, np.ndarray]:
     """`fresh` with an earlier run's weights. Channels and outputs are matched by name."""
-    weights = {name: old.get(name, value) for name, value in fresh.items()}
+    meanings, old_meanings = (
+        [
+            (list(t.numbers), t.categories, t.vocabulary, one.targets.output_names)
+            for t in one.encoding
+        ]
+        for one in (config, old_config)
+    )
+    weights = {
+        name: old.get(name, value) if CONDITION not in name or meanings == old_meanings else value
+        for name, value in fresh.items()
+    }
     names, old_names = (
         [channel.name.lower() for channel in one.plan.channels] for one in (config, old_config)
     )

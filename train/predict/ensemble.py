@@ -9,9 +9,10 @@ import msgspec
 import numpy as np
 import xxhash
 
-from prep.findings import UsageError, some
+from prep.findings import Finding, UsageError, some
 from prep.planning.plan import Checked, Plan
-from prep.storage import Storage, check_version, read_json
+from prep.storage import Path, Storage, check_version, read_json
+from train.covariates import Row, columns_of, covariate_warnings
 from train.predict.clean_up import Rule
 from train.run_folder import FORMAT_VERSION, RunConfig, read_config, read_weights
 from train.targets import Targets
@@ -44,6 +45,11 @@ class Ensemble:
     def targets(self) -> Targets:
         return self.configs[0].targets
 
+    def covariate_warnings(self, row: Row) -> list[Finding]:
+        """Raises `BadCase` for a number that is none."""
+        found = (one for config in self.configs for one in covariate_warnings(config.encoding, row))
+        return list(dict.fromkeys(found))
+
     @property
     def digest(self) -> str:
         """Changes with anything that could change a mask."""
@@ -52,6 +58,10 @@ class Ensemble:
             for name in sorted(weights):
                 digest.update(weights[name].tobytes())
         return digest.hexdigest()
+
+
+def model_paths(model: Path | Sequence[Path]) -> list[str]:
+    return [os.fspath(one) for one in ([model] if isinstance(model, str | os.PathLike) else model)]
 
 
 def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = True) -> Ensemble:
@@ -90,17 +100,19 @@ def _require_alike(first_run: str, first: RunConfig, run: str, config: RunConfig
         if theirs[trait] != value:
             raise UsageError(
                 f"{first_run} and {run} cannot be combined: they differ in {trait}, {value} "
-                f"against {theirs[trait]}. Train both with the same labels, on data converted "
-                "under one plan (--plan)."
+                f"against {theirs[trait]}. Train both with the same labels and covariates, on "
+                "data converted under one plan (--plan)."
             )
 
 
 def _traits(config: RunConfig) -> dict[str, str]:
     plan, targets = config.plan, config.targets
+    columns = sorted(columns_of(config.encoding).items())
     return {
         "labels": str({label.value: label.name for label in targets.labels}),
         "regions": str({name: list(values) for name, values in targets.regions.items()}),
         "channels": str([channel.name.lower() for channel in plan.channels]),
+        "covariates": str({k: "number" if v else "category" for k, v in columns}),
         "spacing": f"{list(plan.spacing_mm)} mm",
         "normalisation": str(
             [channel.window or channel.normalisation for channel in plan.channels]

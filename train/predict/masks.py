@@ -19,6 +19,7 @@ from prep.sources.listing import list_source
 from prep.storage import Storage, exclusive
 from prep.voxels.restore import Restored
 from train.ahead import ahead
+from train.covariates import columns_of, require_columns
 from train.predict.ensemble import Ensemble, open_ensemble
 from train.predict.output import VOLUMES_FILE, Output, Volumes, volumes_ml
 from train.predict.segmenter import Input, finished_classes, load_input, mask_of
@@ -63,7 +64,14 @@ def predict_source(
     )
     listed = list_source(storage, source, listing)
     print_findings([one for one in listed.description.warnings if one.code == "not-listed"])
-    cases = _in_model_order(listed, ensemble.plan)
+    encoding, columns = ensemble.configs[0].encoding, listed.description.columns
+    require_columns(encoding, columns, "Give a CSV with such a column as --input.")
+    cases = [
+        msgspec.structs.replace(
+            case, covariates={n: case.covariates[n] for n in columns_of(encoding) if not case.fault}
+        )
+        for case in _in_model_order(listed, ensemble.plan)
+    ]
     recipe = repr((ensemble.digest, options.align, options.mirror, options.precision))
     output = Output(storage, folder, recipe, options.probabilities)
     output.check(cases, overwrite=options.overwrite)
@@ -111,18 +119,23 @@ class _Steps:
             stamp = self.output.stamp(case)
             if not self.options.overwrite and (volumes := self.output.finished(case, stamp)):
                 return _Item(case, volumes=volumes)
+            warnings = self.ensemble.covariate_warnings(case.covariates)
             given = load_input(case.images, self.ensemble.plan, align=self.options.align)
         except PermissionError as error:
             return _Item(case, [unreadable(error).finding])
         except BadCase as error:
             return _Item(case, [error.finding])
-        return _Item(case, list(given.warnings), stamp, given)
+        return _Item(case, [*given.warnings, *warnings], stamp, given)
 
     def _predict(self, item: _Item) -> _Item:
         if given := item.given:
             try:
                 item.answer = self._predictor.predict(
-                    given.image, given.grid, given.box, probabilities=self.options.probabilities
+                    given.image,
+                    given.grid,
+                    given.box,
+                    item.case.covariates,
+                    probabilities=self.options.probabilities,
                 )
             except BadCase as error:
                 item.findings.append(error.finding)

@@ -8,8 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from train.covariates import Row, encode
 from train.device import Device
 from train.fusion import fuse_normalisation
+from train.model.unet import CONDITION, inputs_of
 from train.model.weights import model_of
 from train.predict.windows import window_count
 from train.run_folder import RunConfig
@@ -30,11 +32,11 @@ class Network:
         self.config, self.model = config, model_of(config, device.precision(precision))
         if not device.is_gpu:
             fuse_normalisation(self.model)
-        self.head = self.model.get_layer("head")
-        model = keras.Model(self.model.input, self.head.input) if before_head else self.model
+        self._head = self.model.get_layer("head")
+        model = keras.Model(self.model.input, self._head.input) if before_head else self.model
         x, y, z = config.patch
         self.forward: Any = tf.function(
-            lambda batch: tf.cast(model(batch)[:, :x, :y, :z], tf.float32),
+            lambda *given: tf.cast(model(inputs_of(*given))[:, :x, :y, :z], tf.float32),
             jit_compile=device.is_gpu,
             autograph=False,
         )
@@ -48,15 +50,29 @@ class Network:
         usual = window_count(config.plan.cohort.median_shape, config.patch)
         self.windows_per_batch = max(1, min(room // len(flips), usual // 4))
 
-    def __call__(self, windows: np.ndarray) -> Any:
+    def __call__(self, windows: np.ndarray, covariates: Row) -> Any:
         """For each window, the mean over its mirrored copies."""
         batch, total = tf.cast(windows, tf.float32), None
+        row = encode(self.config.encoding, covariates)
+        rows = np.tile(row, (len(windows) * len(self._flips[0]), 1))
         for flips in self._flips:
-            answers = self.forward(tf.concat([_flipped(batch, axes) for axes in flips], 0))
+            answers = self.forward(tf.concat([_flipped(batch, axes) for axes in flips], 0), rows)
             for answer, axes in zip(tf.split(answers, len(flips)), flips, strict=True):
                 total = _flipped(answer, axes) if total is None else total + _flipped(answer, axes)
         copies = sum(map(len, self._flips))
         return total if copies == 1 else tf.divide(total, copies)
+
+    def head(self, covariates: Row) -> tuple[np.ndarray, np.ndarray]:
+        """The matrix and the bias that turn features into logits."""
+        kernel, bias = self._head.kernel.numpy()[0, 0, 0], self._head.bias.numpy()
+        if not self.config.encoding:
+            return kernel, bias
+        row, last = (
+            encode(self.config.encoding, covariates),
+            self.model.get_layer(f"head{CONDITION}"),
+        )
+        gain = 1 + row @ last.gain.numpy()
+        return kernel * gain, bias * gain + row @ last.shift.numpy()
 
 
 def _flipped(batch: Any, axes: tuple[int, ...]) -> Any:

@@ -68,7 +68,7 @@ class Output:
             )
 
     def stamp(self, case: Case) -> str:
-        digest = xxhash.xxh3_128(self.recipe.encode())
+        digest = xxhash.xxh3_128(repr((self.recipe, case.covariates)).encode())
         for path in (one for scan in case.images for one in files.members(self.storage, scan)):
             if self.storage.is_file(path):
                 with self.storage.open(path) as file:

@@ -12,6 +12,7 @@ from prep.findings import BadCase
 from prep.scans.grid import Box, Grid, as_shape
 from prep.voxels.restore import Planes, Restored, restore
 from train.ahead import ahead
+from train.covariates import Row
 from train.device import Device
 from train.model.weights import set_weights
 from train.predict.network import Network
@@ -52,7 +53,13 @@ class Predictor:
             set_weights(network.model, arrays)
 
     def predict(
-        self, image: np.ndarray, grid: Grid, crop: Box, *, probabilities: bool = False
+        self,
+        image: np.ndarray,
+        grid: Grid,
+        crop: Box,
+        covariates: Row,
+        *,
+        probabilities: bool = False,
     ) -> Restored:
         """Indices into the targets' labels, on `grid`, of which `image` covers `crop`."""
         shape = as_shape(image.shape[:3])
@@ -61,13 +68,12 @@ class Predictor:
         layers = sum(min(1, patch[axis] / shape[axis]) for patch in self._by_patch)
         _require_room(layers * math.prod(shape) * self._channels, classes * math.prod(grid.shape))
         streams = [
-            slide(image, patch, axis, partial(self._answers, networks))
+            slide(image, patch, axis, partial(self._answers, networks, covariates))
             for patch, networks in self._by_patch.items()
         ]
         planes = Planes(map(self._joined, zip(*streams, strict=True)), shape, axis)
-        heads = [one.head for networks in self._by_patch.values() for one in networks]
-        kernel = np.concatenate([head.kernel.numpy()[0, 0, 0] for head in heads])
-        bias = sum(head.bias.numpy() for head in heads)
+        heads = [one.head(covariates) for networks in self._by_patch.values() for one in networks]
+        kernel, bias = np.concatenate([k for k, _ in heads]), sum(b for _, b in heads)
 
         def scores_of(values: np.ndarray) -> np.ndarray:
             if self._head_last:
@@ -78,13 +84,14 @@ class Predictor:
         return restore(planes, grid, crop, self.plan, scores_of, classes)
 
     def _answers(
-        self, networks: Sequence[Network], windows: Iterable[np.ndarray]
+        self, networks: Sequence[Network], covariates: Row, windows: Iterable[np.ndarray]
     ) -> Iterator[np.ndarray]:
         size, rest = min(network.windows_per_batch for network in networks), iter(windows)
 
         def answer(some: list[np.ndarray]) -> np.ndarray:
             batch = np.stack(some + some[-1:] * (size - len(some)))
-            return self._joined([np.asarray(network(batch)) for network in networks])[: len(some)]
+            answers = [np.asarray(network(batch, covariates)) for network in networks]
+            return self._joined(answers)[: len(some)]
 
         batches = iter(lambda: list(itertools.islice(rest, size)), [])
         return itertools.chain.from_iterable(ahead(answer, batches))

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import nibabel
@@ -18,14 +18,14 @@ from prep.scans.load import faults_as_bad_case, open_case
 from prep.scans.nifti import scan_of_image
 from prep.scans.scan import Scan
 from prep.scans.write import mask_image
+from prep.sources.arrays import covariate_texts
+from prep.storage import Path
 from prep.voxels.preprocess import check_channels, preprocess
+from train.covariates import require_columns
 from train.predict.clean_up import cleaned
-from train.predict.ensemble import Ensemble, open_ensemble
+from train.predict.ensemble import Ensemble, model_paths, open_ensemble
 from train.settings import PRECISIONS
-from train.startup import prefer_onednn
 from train.storage import model_storage
-
-Path = str | os.PathLike[str]
 
 
 class Input(NamedTuple):
@@ -73,11 +73,7 @@ class Segmenter:
     ) -> None:
         if precision not in PRECISIONS:
             raise UsageError(f"precision is {precision!r}. Use one of {', '.join(PRECISIONS)}.")
-        models = [model] if isinstance(model, str | os.PathLike) else model
-        self._ensemble = open_ensemble(
-            model_storage(), [os.fspath(one) for one in models], clean_up=clean_up
-        )
-        prefer_onednn()
+        self._ensemble = open_ensemble(model_storage(), model_paths(model), clean_up=clean_up)
         from train.device import find_device
         from train.predict.predictor import Predictor
 
@@ -91,14 +87,18 @@ class Segmenter:
         """The name of each value that a mask can hold."""
         return {label.value: label.name for label in self._ensemble.targets.labels}
 
-    def __call__(self, scan: Any, *, align: bool = False) -> nibabel.Nifti1Image:
+    def __call__(
+        self, scan: Any, covariates: Mapping[str, object] | None = None, *, align: bool = False
+    ) -> nibabel.Nifti1Image:
         """`scan` is a path or a nibabel image, or a list of those with one for each channel."""
+        row, remedy = covariate_texts(covariates or {}), "Pass a dict of them after the scan."
+        require_columns(self._ensemble.configs[0].encoding, list(row), remedy)
         try:
             parts = scan if isinstance(scan, list | tuple) and scan else [scan]
             given = load_input(list(map(_opened, parts)), self._ensemble.plan, align=align)
-            for finding in given.warnings:
+            for finding in (*given.warnings, *self._ensemble.covariate_warnings(row)):
                 warnings.warn(str(finding), stacklevel=2)
-            classes = self._predictor.predict(given.image, given.grid, given.box).classes
+            classes = self._predictor.predict(given.image, given.grid, given.box, row).classes
         except BadCase as error:
             raise UsageError(str(error)) from None
         return mask_of(

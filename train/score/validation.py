@@ -9,11 +9,11 @@ import numpy as np
 
 from prep.console import progress_bar
 from prep.findings import counted
-from prep.records.manifest import Shard
+from prep.scans.grid import Shape
 from prep.scans.write import mask_file_name, nifti_image, save
 from prep.storage import Storage, read_json, write_json
 from train.fit.timing import seconds_of
-from train.inputs.data import Data, case_count
+from train.inputs.supply import Supply
 from train.predict.predictor import Predictor
 from train.predict.windows import window_count
 from train.run_folder import METRICS_FILE, RunConfig
@@ -24,41 +24,42 @@ _SECONDS_PER_VALUE = 2e-8
 
 
 def validate(
-    data: Data, run: str, config: RunConfig, predictor: Predictor, masks: str | None = None
+    supply: Supply, run: str, config: RunConfig, predictor: Predictor, masks: str | None = None
 ) -> Scores:
     """With `masks`, each prediction is also written into that folder, in RAS order."""
-    shards, targets = data.held_out(config.settings.fold), config.targets
-    held_out, most = case_count(shards), config.settings.validate_cases
+    targets, held_out = config.targets, len(supply.held_out_shapes)
+    most = config.settings.validate_cases
     count = held_out if most is None else min(most, held_out)
     cases = []
     if count:
         with progress_bar("Validating", count) as bar:
-            for record in itertools.islice(data.records(shards), count):
-                predicted = predictor.predict(record.image, record.source_grid, record.crop).classes
+            for record in itertools.islice(supply.held_out(), count):
+                predicted = predictor.predict(
+                    record.image, record.source_grid, record.crop, record.covariates
+                ).classes
                 if masks:
                     image = nifti_image(targets.values_of(predicted), record.source_grid.affine)
-                    save(data.storage, os.path.join(masks, mask_file_name(record.case_id)), image)
+                    save(supply.storage, os.path.join(masks, mask_file_name(record.case_id)), image)
                 cases.append(score_record(record, predicted, targets))
                 bar.update()
     scores = summarise(cases, targets, held_out)
-    write_json(data.storage, os.path.join(run, METRICS_FILE), scores)
+    write_json(supply.storage, os.path.join(run, METRICS_FILE), scores)
     return scores
 
 
-def expected_seconds(shards: Sequence[Shard], predictor: Predictor) -> list[float]:
+def expected_seconds(shapes: Sequence[Shape], predictor: Predictor) -> list[float]:
     """For each case in the order of validation, from the time of one batch of windows."""
-    if not shards:
+    if not shapes:
         return []
     (network,) = predictor.networks
     config, size = network.config, network.windows_per_batch
     windows = np.zeros((size, *config.patch, len(config.plan.channels)), np.float16)
-    batch_seconds = seconds_of(lambda: np.asarray(network(windows)))
+    batch_seconds = seconds_of(lambda: np.asarray(network(windows, {})))
     values = len(config.plan.channels) + len(config.plan.labels)
     return [
         batch_seconds * math.ceil(window_count(shape, config.patch) / size)
         + _SECONDS_PER_VALUE * values * math.prod(shape)
-        for shard in shards
-        for shape in shard.shapes
+        for shape in shapes
     ]
 
 
@@ -68,7 +69,7 @@ def read_scores(storage: Storage, run: str) -> Scores:
 
 def print_scores(scores: Scores, run: str) -> None:
     if not scores.cases:
-        why = "--validate-cases is 0" if scores.held_out else "this fold holds out no case"
+        why = "--validate-cases is 0" if scores.held_out else "no case is held out"
         print(f"Nothing was scored: {why}. The model is in {run}.")
         return
     for mean in (*scores.labels.values(), *scores.regions.values()):

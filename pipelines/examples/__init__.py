@@ -1,0 +1,1 @@
+"""Short programs on the public API, with made-up scans. Run one with `python -m`."""

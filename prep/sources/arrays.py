@@ -1,0 +1,108 @@
+"""Cases that a program holds as arrays, and how they are spooled to files for conversion."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import nibabel
+import numpy as np
+from isal import igzip
+
+from prep.findings import UsageError, some, times
+from prep.sources.table import column_name
+from prep.storage import Storage
+
+SPOOL_TABLE = "spool/spooled.csv"
+SPOOLED = re.compile(r"\d+-(image|label)\.nii\.gz|spooled\.csv")
+_OWN_COLUMNS = ("case", "image", "label", "patient", "fold")
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayCase:
+    """`image` is X × Y × Z, or with channels last. `affine` takes voxel indices to RAS mm."""
+
+    image: Any
+    label: Any
+    affine: Any
+    covariates: Mapping[str, object] = field(default_factory=dict)
+    case: str | int | None = None
+    patient: str | int | None = None
+    fold: int | None = None
+
+
+def checked_case(element: object, position: int) -> ArrayCase:
+    """With arrays, an id and covariates as text, from an `ArrayCase`, a dict or a tuple."""
+    try:
+        if isinstance(element, Mapping):
+            element = ArrayCase(**element)
+        elif isinstance(element, tuple):
+            element = (
+                ArrayCase(**element._asdict())
+                if hasattr(element, "_asdict")
+                else ArrayCase(*element)
+            )
+        if not isinstance(element, ArrayCase):
+            raise TypeError(f"it is a {type(element).__name__}")
+        # Copies, as a reader may fill the same buffer again.
+        image, label, affine = map(_numbers, (element.image, element.label, element.affine))
+        if affine.shape != (4, 4):
+            raise ValueError(f"its affine is {times(affine.shape) or 'one number'}, not 4 × 4")
+        covariates = covariate_texts(element.covariates)
+        if taken := [n for n in covariates if n in _OWN_COLUMNS or n.startswith("image_")]:
+            raise ValueError(f"a covariate cannot be called {some(taken)}")
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"element {position} is not a case: {error}. Give a prep.ArrayCase, a dict with the "
+            "keys image, label and affine, or a tuple of those three."
+        ) from None
+    case = f"{position:06}" if element.case is None else str(element.case)
+    return ArrayCase(image, label, affine, covariates, case, element.patient, element.fold)
+
+
+def covariate_texts(covariates: Mapping[str, object]) -> dict[str, str]:
+    """As a CSV would hold them."""
+    return {column_name(k): "" if v is None else str(v) for k, v in covariates.items()}
+
+
+def nifti_of(voxels: np.ndarray, affine: np.ndarray) -> nibabel.Nifti2Image:
+    """The affine is written as it is, so that a bad one is judged as in any file."""
+    image: Any = nibabel.Nifti2Image(voxels, None, dtype=voxels.dtype)
+    header = image.header
+    header["srow_x"], header["srow_y"], header["srow_z"] = affine[:3]
+    header["sform_code"] = 1
+    return image
+
+
+def spool(storage: Storage, elements: Iterable[object], table: str) -> None:
+    """Writes each case as it comes, beside the CSV `table` that lists them."""
+    folder, rows = os.path.dirname(table), []
+    for position, element in enumerate(elements):
+        case = checked_case(element, position)
+        names = {part: f"{position}-{part}.nii.gz" for part in ("image", "label")}
+        for part, name in names.items():
+            content = nifti_of(getattr(case, part), case.affine).to_bytes()
+            storage.write(os.path.join(folder, name), igzip.compress(content, 1), durable=False)
+        own = {"case": case.case, "patient": case.patient, "fold": case.fold}
+        rows.append({**own, **names, **case.covariates})
+    if not rows:
+        raise UsageError("the iterable gives no case. A generator can be read only once.")
+    text = io.StringIO()
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.DictWriter(text, columns, quoting=csv.QUOTE_ALL)
+    writer.writeheader()
+    writer.writerows(rows)
+    storage.write(table, text.getvalue().encode())
+
+
+def _numbers(value: object) -> np.ndarray:
+    array = np.array(np.asarray(value), order="F", ndmin=1)
+    if array.dtype.kind not in "biuf" or array.ndim > 7:
+        raise TypeError(f"it holds {array.ndim} axes of {array.dtype} where numbers should be")
+    # NIfTI has neither of these types.
+    return array.astype(
+        {"?": np.uint8, "e": np.float32}.get(array.dtype.char, array.dtype), copy=False
+    )

@@ -1,0 +1,69 @@
+"""`train.train_on`: a whole run from a Python iterable, with no conversion before it."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from contextlib import closing
+from typing import Any
+
+from prep.findings import UsageError
+from prep.planning.plan import read_plan
+from prep.sources.case import Description
+from prep.sources.dataset_json import parse_labels
+from prep.storage import Path
+from train.fit.resume import has_work
+from train.fit.run import train
+from train.inputs.elements import element_of, plan_from
+from train.inputs.stream import Cases, Stream, passes
+from train.run_folder import read_config
+from train.settings import read_settings
+from train.storage import model_storage
+
+
+def train_on(
+    cases: Cases,
+    output: Path,
+    *,
+    validation: Iterable[Any] = (),
+    plan: Path | None = None,
+    plan_cases: int = 20,
+    modality: str | Sequence[str] = (),
+    labels: Mapping[int, str] | None = None,
+    patches_per_case: int = 8,
+    **settings: Any,
+) -> float | None:
+    """Trains as `python -m train` does, and returns the mean Dice on `validation`.
+
+    `cases` is an iterable of `prep.ArrayCase`, or a function that gives one for each pass.
+    """
+    started, storage, run = time.monotonic(), model_storage(), os.fspath(output)
+    if "fold" in settings or min(plan_cases, patches_per_case) < 1:
+        raise UsageError(
+            "train_on takes validation= in place of a fold, and plan_cases and patches_per_case "
+            "of 1 or more."
+        )
+    requested = read_settings(None, settings)
+    with closing(passes(cases)) as elements:
+        first = list(itertools.islice(elements, plan_cases))
+        if not first:
+            raise UsageError("the iterable gives no case. A generator can be read only once.")
+        # Fewer cases than `plan_cases` have come round again.
+        distinct = list({element.position: element for element in first}.values())
+        if plan is not None:
+            chosen = read_plan(storage, os.fspath(plan))
+        elif has_work(storage, run):
+            chosen = read_config(storage, run).plan
+        else:
+            declared = {str(value): name for value, name in (labels or {}).items()}
+            description = Description(
+                "iterable",
+                modalities=(modality,) if isinstance(modality, str) else tuple(modality),
+                labels=parse_labels(declared, "labels=") if declared else None,
+            )
+            chosen = plan_from(distinct, description)
+        count = len(cases) if isinstance(cases, Sized) else max(len(distinct), chosen.cohort.cases)
+        held_out = list(itertools.starmap(element_of, enumerate(validation)))
+        supply = Stream(storage, chosen, first, elements, held_out, count, patches_per_case)
+        del first, distinct, held_out
+        return train(supply, run, requested, started=started).mean_dice
