@@ -12,6 +12,8 @@ prefer_onednn()
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores already.
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -7,10 +7,10 @@ from pipelines.examples.balls import AFFINE, ball, options
 
 
 def main() -> None:
-    given = options(__doc__, steps=100)
+    given = options(__doc__, steps=80)
     run, export = f"{given.output}/run", f"{given.output}/export"
     cases = [(*ball(seed), AFFINE) for seed in range(20)]
-    train.train_on(cases, run, steps=given.steps, patch=(12, 12, 12), batch_size=4, filters=4)
+    train.train_on(cases, run, steps=given.steps, patch=(16, 16, 16), filters=8, learning_rate=0.02)
     train.export_model(run, export, onnx=False)
 
     # From here on, nothing of voxshard's is needed.

@@ -6,7 +6,7 @@ from tests.helpers import convert, save
 from tests.train.runs import predict, run_train
 
 
-@pytest.mark.parametrize("patch", ["32,32,32", "240,240,155"])
+@pytest.mark.parametrize("patch", ["96,96,96", "240,240,155"])
 def test_brain_sized_cases_train_in_patches_and_whole(brain_data, tmp_path, patch):
     (tmp_path / "small.json").write_text('{"mirror_axes": []}')
     flags = (

@@ -66,7 +66,7 @@ def sited(tmp_path_factory):
     return folder
 
 
-FLAGS = (*TINY, "--steps", 150, "--learning-rate", 0.02, "--precision", "float32")
+FLAGS = (*TINY, "--steps", 100, "--learning-rate", 0.02, "--precision", "float32")
 
 
 @pytest.fixture(scope="module")

@@ -80,6 +80,7 @@ def test_one_resumable_command_leaves_one_model(tmp_path, capsys):
     assert read_json(model / "validation/metrics.json")["mean_dice"] == 1
     assert read_json(model / "ensemble.json")["clean_up"]["1"]["least_ml"] == 0.02
 
+    (model / "ensemble.json").write_text(json.dumps(listed | {"clean_up": {"1": {"least_ml": 9}}}))
     moved, scan = shutil.move(model, tmp_path / "moved"), save(tmp_path / "new.nii", volumes(9)[0])
     sizes = []
     for flags in ((), ("--no-clean-up",)):

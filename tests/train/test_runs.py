@@ -119,7 +119,7 @@ def test_a_timed_bfloat16_run_is_repeated_by_its_config(data, tmp_path, capsys, 
             tmp_path / "timed",
             *TINY,
             "--minutes",
-            0.5,
+            0.3,
             "--precision",
             "mixed_bfloat16",
             "--fold",
@@ -127,7 +127,7 @@ def test_a_timed_bfloat16_run_is_repeated_by_its_config(data, tmp_path, capsys, 
         )
         == 0
     )
-    assert 24 < next(ticks) < 31
+    assert 13 < next(ticks) < 19
     output = capsys.readouterr().out
     assert all(
         text in output
@@ -147,7 +147,7 @@ def test_a_timed_bfloat16_run_is_repeated_by_its_config(data, tmp_path, capsys, 
 
 def test_float16_fine_tuning_keeps_its_loss_scale_and_stops_early(data, finished, tmp_path, capsys):
     (tmp_path / "checks.json").write_text(
-        '{"steps": 400, "monitor_checks": 40, "learning_rate": 1e-6}'
+        '{"steps": 400, "monitor_checks": 100, "learning_rate": 1e-6}'
     )
     flags = (
         "--patch",

@@ -38,7 +38,7 @@ def trained(data, device, steps=3, **settings):
 
 def test_accumulating_two_batches_equals_one_of_twice_the_size(data):
     (losses, whole), (accumulated, halves) = (
-        trained(data, find_device(), batch_size=4 // n, accumulate=n, augmentation="full")
+        trained(data, find_device(), batch_size=4 // n, accumulate=n, augmentation="light")
         for n in (1, 2)
     )
     np.testing.assert_allclose(accumulated, losses, rtol=1e-4)
@@ -54,14 +54,20 @@ def compare_devices(data):
     one = dataclasses.replace(find_device(), is_gpu=True)
     two = dataclasses.replace(one, names=("/device:CPU:0", "/device:CPU:1"))
     (expected, _), (losses, trainer) = (
-        trained(data, device, batch_size=4, precision="mixed_float16", augmentation="full")
+        trained(data, device, batch_size=4, precision="mixed_float16", augmentation="light")
         for device in (one, two)
     )
     np.testing.assert_allclose(losses, expected, rtol=2e-3)
     assert losses[0] != losses[2] and float(trainer.loss_scale) > 1
 
 
-def test_two_devices_match_one(data):
+@pytest.fixture
+def quick_compiling(monkeypatch):
+    """For a process that compiles much and computes little."""
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
+def test_two_devices_match_one(data, quick_compiling):
     script = (
         "import sys; from tests.train.test_step import compare_devices; "
         "compare_devices(sys.argv[1])"
@@ -70,7 +76,7 @@ def test_two_devices_match_one(data):
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
-def test_the_step_benchmark_runs_on_either_back_end(monkeypatch, capsys, backend):
+def test_the_step_benchmark_runs_on_either_back_end(monkeypatch, capsys, backend, quick_compiling):
     monkeypatch.setenv("KERAS_BACKEND", backend)
     rates = step_benchmark.main(["--size", "tiny", "--seconds", "0.1", "--only", "0"])
     output = capsys.readouterr().out

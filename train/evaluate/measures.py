@@ -1,4 +1,4 @@
-"""Every score of one structure in one case. docs/evaluating.md gives the rules."""
+"""Every score of one structure in one case. docs/predicting.md gives the rules."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
