@@ -155,6 +155,13 @@ def test_bad_scans_are_named_and_no_id_leaves_the_folder(run, tmp_path, capsys):
     assert [path.name for path in tmp_path.rglob("*.gz")] == ["%2E.%2Fup.nii.gz"]
 
 
+def test_more_images_than_the_model_takes_are_refused_at_once(run, tmp_path, capsys):
+    for name in ("t1", "noise", "pet"):
+        save(tmp_path / f"a/{name}.nii", volumes()[0])
+    assert predict(run, tmp_path, tmp_path / "masks") == 2
+    assert "Choose the files with --image-pattern" in capsys.readouterr().err
+
+
 def test_a_mask_never_overwrites_an_input(run, tmp_path, capsys):
     save(tmp_path / "scan.nii.gz", volumes()[0])
     assert (

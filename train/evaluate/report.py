@@ -13,7 +13,7 @@ from prep.report.pictures import busiest_point, colour, jpeg_of, three_views
 from prep.report.text import html_text
 from prep.scans.align import place
 from prep.scans.formats import open_scan
-from prep.scans.grid import Box, Grid, as_shape, bounding_box, whole
+from prep.scans.grid import Box, Grid, Shape, as_shape, bounding_box, whole
 from prep.scans.load import faults_as_bad_case
 from prep.scans.masks import Mask
 from prep.sources.case import Labels
@@ -93,12 +93,38 @@ def _picture(ranked: Ranked, labels: Labels, align: bool) -> tuple[str, bool]:
                 outlines.append(_inside(predicted, ranked.structure))
         image = _scan_on(grid, case.images[0]) if case.images else None
         box = _with_context(bounding_box(outlines[0] | outlines[1]) or whole(grid.shape), grid)
-        first, *others = (one[box] * np.uint8(n) for n, one in enumerate(outlines, 1))
-        wrong = outlines[0][box] != outlines[1][box]
-        point = busiest_point(wrong if wrong.any() else first)
-        shown = np.zeros_like(first) if image is None else image[box]
-        views = three_views(shown, first, _COLOURS, grid.spacing_mm, _PIXELS, point, others)
+        truth_drawn, *drawn = (one[box] * np.uint8(n) for n, one in enumerate(outlines, 1))
+        true, predicted_inside = outlines[0][box], outlines[1][box]
+        shown = np.zeros_like(truth_drawn)
+        if image is not None:
+            shown = _windowed(image[box], true | predicted_inside)
+        point = _telling_point(true, predicted_inside)
+        views = three_views(
+            shown, truth_drawn, _COLOURS, grid.spacing_mm, _PIXELS, point, drawn[::-1]
+        )
     return base64.b64encode(jpeg_of(views)).decode(), image is not None
+
+
+def _telling_point(truth: np.ndarray, predicted: np.ndarray) -> Shape:
+    """In the truth, on the slice with most of it and of the error; else in the error."""
+    wrong = truth != predicted
+    weights = truth.sum(axis=(0, 1)) * wrong.sum(axis=(0, 1))
+    if not weights.any():
+        return busiest_point(wrong if wrong.any() else truth)
+    z = int(weights.argmax())
+    return *busiest_point(truth[:, :, z : z + 1])[:2], z
+
+
+def _windowed(image: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """Around the structure's own values: air and bone would leave soft tissue one grey."""
+    values = image[inside]
+    low, high = (
+        np.percentile(values[:: values.size // 65536 + 1], [2, 98]) if values.size else (0, 0)
+    )
+    if low == high:
+        return image
+    reach = 1.5 * (high - low)
+    return np.clip(image, np.float32(low - reach), np.float32(high + reach))
 
 
 def _inside(mask: Mask, structure: Structure) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from prep.console import print_findings, progress_bar
-from prep.findings import BadCase, Finding, counted, some
+from prep.findings import BadCase, Finding, UsageError, counted, some
 from prep.planning.plan import Plan
 from prep.remote import require_local
 from prep.scans.files import unreadable
@@ -175,6 +175,11 @@ def _in_model_order(source: Source, plan: Plan) -> list[Case]:
     """Named channels are matched by name: swapped ones would give a plausible, wrong mask."""
     given = [name.lower() for name in source.description.channel_names]
     wanted = [channel.name.lower() for channel in plan.channels]
+    if len(given) > len(wanted):
+        raise UsageError(
+            f"the cases have the images {some(given, 12)}, but the model takes {some(wanted, 12)}. "
+            "Choose the files with --image-pattern, or the columns of a CSV."
+        )
     if len(given) != len(wanted) or given == wanted or len(wanted) == 1:
         return list(source.cases)
     if sorted(given) != sorted(wanted) or any(len(case.images) == 1 for case in source.cases):
