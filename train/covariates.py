@@ -4,6 +4,7 @@ docs/training.md gives the rules.
 """
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
@@ -154,8 +155,8 @@ def _number(text: str) -> float | None:
 
 
 def _category(text: str) -> str:
-    """Empty if missing. Case makes no difference, and a spreadsheet's 1.0 is 1."""
-    text = text.strip().casefold()
+    """Empty if missing. Case and the spelling of accents make no difference, and 1.0 is 1."""
+    text = unicodedata.normalize("NFKC", " ".join(text.split())).casefold()
     return (
         "" if text in _MISSING else text.removesuffix(".0") if _number(text) is not None else text
     )
@@ -172,7 +173,7 @@ def _standardised(name: str, row: Row, mean: float, deviation: float) -> float |
 def _is_number(name: str, rows: Sequence[Row]) -> bool:
     values = [text for row in rows if _category(text := row.get(name, ""))]
     words = [text for text in values if _number(text) is None]
-    if words and 2 * len(words) < len(values):
+    if words and 2 * len(words) <= len(values):
         raise UsageError(
             f"the covariate {name} is mostly numbers, but also holds {some(sorted(set(words)))}. "
             f"Correct or empty those cells, or write {name}{_AS_CATEGORY}."

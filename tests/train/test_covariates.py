@@ -25,7 +25,7 @@ ROWS = [
 
 def test_numbers_categories_and_crosses_solved_by_hand():
     encoding = fit_encoding(["Age", "site", "site*sex:category", "age*site"], ROWS, [{"age": "99"}])
-    row = {"age": "70", "site": "BERN", "sex": "2"}
+    row = {"age": "70", "site": "\N{FULLWIDTH LATIN CAPITAL LETTER B}ERN", "sex": "2"}
     assert encode(encoding, row).tolist() == [2, 1, 0, 0, 1, 0, 2, 0]
     assert not covariate_warnings(encoding, row)
     unseen = {"age": "", "site": "Oslo", "sex": "1"}
