@@ -10,7 +10,7 @@ from tests.helpers import command
 
 def test_the_demo_learns_and_leaves_a_picture(tmp_path):
     done = subprocess.run(
-        command("pipelines.demo", "--steps", 150), cwd=tmp_path, capture_output=True, text=True
+        command("pipelines.demo", "--steps", 110), cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"Mean Dice on 4 new scans: (\S+)", done.stdout)[1]) > 0.4

@@ -58,6 +58,8 @@ def compare_devices(data):
         for device in (one, two)
     )
     np.testing.assert_allclose(losses, expected, rtol=2e-3)
+    (part,) = trainer.distribute([(tf.range(4),)])
+    assert trainer.one_devices_part(part)[0].numpy().tolist() == [0, 2]
     assert losses[0] != losses[2] and float(trainer.loss_scale) > 1
 
 
