@@ -3,6 +3,7 @@
     python -m tests.benchmarks.accuracy --data PUBLIC_DATA --work DIR --plot docs/dice.png
 
 All parts take two hours. Finished runs in DIR are kept, so the command goes on where it stopped.
+The budgets assume bfloat16. Without it, give --slower the ratio of the step times.
 """
 
 import argparse
@@ -150,6 +151,7 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help="the folder of public scans")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--slower", type=float, default=1, help="multiplies each budget")
     parser.add_argument("--plot", type=Path, metavar="FILE.png")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
@@ -157,8 +159,9 @@ def main():
     print("|---" * 10 + "|")
     results = {}
     for run in (run for part in options.parts for run in PARTS[part]):
-        found = results[run] = result_of(run, options.data, options.work)
-        cells = (*run, f"{found['dice']:.4f}", found["scored"], f"{found['seconds']:.1f}")
+        scaled = run._replace(minutes=round(run.minutes * options.slower, 1))
+        found = results[run] = result_of(scaled, options.data, options.work)
+        cells = (*scaled, f"{found['dice']:.4f}", found["scored"], f"{found['seconds']:.1f}")
         print("", *cells, f"{found['steps']:,}", found["size"], "", sep=" | ", flush=True)
     if "folds" in options.parts:
         mean = statistics.mean(results[run]["dice"] for run in PARTS["folds"])
