@@ -116,10 +116,11 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
 
 def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: bool) -> int:
     from prep.job.launch import convert
-    from prep.machine import reuse_freed_memory
+    from prep.machine import collect_garbage_rarely, reuse_freed_memory
     from prep.report.page import plan_rows
 
     reuse_freed_memory()
+    collect_garbage_rarely()
     result = convert(
         options.input,
         options.output,

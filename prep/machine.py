@@ -1,6 +1,7 @@
 """The cores and memory at hand, and how the threads of one process share them."""
 
 import ctypes
+import gc
 import os
 import platform
 import threading
@@ -41,6 +42,13 @@ def reuse_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def collect_garbage_rarely() -> None:
+    """Python would search a large cohort's summaries for cycles again and again, for a tenth of a
+    rerun's time. Young objects, which may hold voxels, are searched as usual. For commands only.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 1_000)
 
 
 _small_work = threading.Lock()
