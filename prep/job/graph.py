@@ -5,6 +5,7 @@
 Only paths and summaries pass between steps, never voxels.
 """
 
+import pickle
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -112,7 +113,8 @@ class _Survey(_Step):
         key, survey, size = cached_survey(job.storage, job.output, case, settings)
         counts.update(cases=1, bytes=size, reused=int(bool(key) and not size))
         self.events.send("done", 1)
-        yield Surveyed(case, key, survey.summary, survey.findings)
+        # As bytes, because Beam weighs a side input by walking every object in it.
+        yield pickle.dumps(Surveyed(case, key, survey.summary, survey.findings))
         for keyed in survey.histograms:
             yield beam.pvalue.TaggedOutput("histograms", keyed)
 
@@ -148,11 +150,11 @@ class _Decide(_Step):
         self,
         counts: Counter[str],
         totals: Totals,
-        surveyed: Iterable[Surveyed],
+        surveyed: Iterable[bytes],
         description: Description,
         standing: Standing,
     ) -> Iterator[Any]:
-        decision = decide(list(surveyed), totals, description, standing)
+        decision = decide(list(map(pickle.loads, surveyed)), totals, description, standing)
         counts["cases"] = sum(len(task.members) for task in decision.tasks)
         counts.update(f"rejected/{one.code}" for one in decision.findings if one.rejects)
         yield beam.pvalue.TaggedOutput("decision", decision)
