@@ -1,6 +1,7 @@
 import pytest
 
-from tests.helpers import cohort, convert
+from tests.helpers import AFFINE, add_case, cohort, convert, save, volumes
+from tests.train.runs import TINY, run_train
 
 
 @pytest.fixture(scope="session")
@@ -9,3 +10,30 @@ def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cohort")
     assert convert(cohort(folder, 10), folder / "data") == 0
     return folder / "data"
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """Two named channels, the second of them noise, on spacings that need resampling.
+
+    Tests must not change it.
+    """
+    folder, rows = tmp_path_factory.mktemp("model"), []
+    for seed in range(10):
+        affine = AFFINE * [1 + seed / 30, 1, 1, 1]
+        row = add_case(folder, f"c{seed}", *volumes(seed, value=255), affine)
+        noise = save(folder / f"n{seed}.nii", volumes(seed + 100)[0], affine)
+        rows.append(
+            {
+                "case": row["case"],
+                "image_t1": row["image"],
+                "image_noise": noise,
+                "label": row["label"],
+            }
+        )
+    assert convert(rows, folder / "data") == 0
+    assert (
+        run_train(folder / "data", folder / "run", *TINY, "--steps", 200, "--learning-rate", 0.01)
+        == 0
+    )
+    return folder / "run"

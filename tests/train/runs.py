@@ -1,8 +1,11 @@
 """Short ways to configure and run tiny trainings."""
 
+import json
+
 import numpy as np
 
 import train.cli
+from tests.helpers import read_json
 from train.device import find_device
 from train.fit.run import new_config
 from train.inputs.data import open_data
@@ -42,6 +45,16 @@ def configured(data, device=None, **settings):
 def weights(run):
     with np.load(run / "weights.npz") as archive:
         return dict(archive)
+
+
+def variant(run, folder, edit=lambda config: None, **changed):
+    """A copy of a run, with its config.json and some of its weights changed."""
+    folder.mkdir(parents=True)
+    config = read_json(run / "config.json")
+    edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+    np.savez(folder / "weights.npz", **(weights(run) | changed))
+    return folder
 
 
 def assert_same_weights(first, second, tolerance=0.0):

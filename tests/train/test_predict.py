@@ -1,20 +1,14 @@
-import json
-import shutil
 import subprocess
-import sys
 import time
 
 import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 from scipy.spatial.transform import Rotation
 from scipy.special import softmax
 
-import train.cli
 from prep import UsageError
 from prep.planning.plan import Label
 from prep.scans.grid import Grid, whole
@@ -22,17 +16,14 @@ from prep.storage import Storage
 from tests.helpers import (
     AFFINE,
     ORIENTATIONS,
-    add_case,
     command,
-    convert,
     read_csv,
     read_json,
     save,
     volumes,
     write_csv,
 )
-from tests.train import runs
-from tests.train.runs import TINY, predict, run_train
+from tests.train.runs import predict, variant
 from train import Segmenter, load_model
 from train.covariates import Term
 from train.device import find_device
@@ -40,60 +31,10 @@ from train.model.weights import get_weights, model_of, set_weights
 from train.predict.predictor import Predictor
 from train.predict.windows import slide
 from train.run_folder import read_config
-from train.score.dice import confusion_matrix, score_case, summarise
-from train.targets import UNLABELLED, Targets
-
-sizes = st.tuples(*[st.integers(1, 14)] * 3)
 
 
 def voxels(path):
     return np.asarray(nibabel.load(path).dataobj)
-
-
-@given(sizes, sizes, st.integers(0, 2))
-def test_windows_cover_every_voxel_in_its_place(shape, patch, axis):
-    image = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32)
-
-    def identity(windows):
-        for window in windows:
-            assert window.shape == (*patch, 2)
-            yield window
-
-    planes = list(slide(image, patch, axis, identity))
-    np.testing.assert_allclose(np.stack(planes, axis), image, atol=1e-5)
-
-
-def test_overlapping_windows_are_blended_with_a_sigma_of_an_eighth():
-    def numbered(windows):
-        return (np.full(one.shape, n, np.float32) for n, one in enumerate(windows))
-
-    line = np.ravel(list(slide(np.zeros((24, 1, 1, 1)), (16, 1, 1), 0, numbered)))
-    first, second = (np.exp(-0.5 * ((11 - middle) / 2) ** 2) for middle in (7.5, 15.5))
-    assert (line[7], line[16]) == (0, 1) and line[11] == pytest.approx(second / (first + second))
-
-
-def test_a_miss_scores_zero_and_an_absent_label_is_left_out():
-    targets = Targets(
-        (Label(0, "bg"), Label(1, "a"), Label(4, "b"), Label(5, "c")), None, {"both": (1, 4)}
-    )
-    pairs = {
-        "half": ([1, 1, 0, UNLABELLED], [1, 0, 1, 1]),
-        "missed": ([1, 2], [1, 0]),
-        "invented": ([0, 0], [2, 0]),
-        "empty": ([0], [0]),
-    }
-    cases = [
-        score_case(name, confusion_matrix(*map(np.array, pair), 4), targets)
-        for name, pair in pairs.items()
-    ]
-    scores = summarise(cases, targets, 4)
-    assert [(mean.mean_dice, mean.count) for mean in scores.labels.values()] == [
-        (0.75, 2),
-        (0, 2),
-        (None, 0),
-    ]
-    assert scores.mean_dice == 0.375
-    assert scores.regions["both"].mean_dice == pytest.approx((0.5 + 2 / 3 + 0) / 3)
 
 
 def test_predict_gives_the_scores_of_validation_and_matches_channels_by_name(run, tmp_path):
@@ -178,42 +119,8 @@ def test_the_trained_network_loads_as_a_keras_model(run):
     assert load_model(run)(np.zeros((3, 5, 7, 9, 2))).shape == (3, 5, 7, 9, 2)
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """Two named channels, the second of them noise, on spacings that need resampling."""
-    folder, rows = tmp_path_factory.mktemp("model"), []
-    for seed in range(10):
-        affine = AFFINE * [1 + seed / 30, 1, 1, 1]
-        row = add_case(folder, f"c{seed}", *volumes(seed, value=255), affine)
-        noise = save(folder / f"n{seed}.nii", volumes(seed + 100)[0], affine)
-        rows.append(
-            {
-                "case": row["case"],
-                "image_t1": row["image"],
-                "image_noise": noise,
-                "label": row["label"],
-            }
-        )
-    assert convert(rows, folder / "data") == 0
-    assert (
-        run_train(folder / "data", folder / "run", *TINY, "--steps", 200, "--learning-rate", 0.01)
-        == 0
-    )
-    return folder / "run"
-
-
 def two_channels(seed, shape=(14, 12, 10)):
     return np.stack([volumes(seed, shape)[0], volumes(seed + 100, shape)[0]], -1)
-
-
-def variant(run, folder, edit=lambda config: None, **weights):
-    """A copy of a run, with its config.json and some of its weights changed."""
-    folder.mkdir(parents=True)
-    config = read_json(run / "config.json")
-    edit(config)
-    (folder / "config.json").write_text(json.dumps(config))
-    np.savez(folder / "weights.npz", **(runs.weights(run) | weights))
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -381,49 +288,3 @@ def test_loading_a_run_executes_nothing_that_it_holds(run, tmp_path):
     with pytest.raises(UsageError, match="is damaged"):
         Segmenter(variant(run, tmp_path / "run", **{"head/bias": trap}))
     assert not (tmp_path / "sprung").exists()
-
-
-WITHOUT_OUR_CODE = """
-import sys
-sys.modules.update(prep=None, train=None)
-import numpy as np, onnxruntime, tensorflow as tf
-folder = sys.argv[1]
-saved = tf.saved_model.load(f"{folder}/saved_model").signatures["serving_default"]
-session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
-for path in sys.argv[2:]:
-    inputs = dict(np.load(path))
-    expected = inputs.pop("logits")
-    for logits in (saved(**inputs)["logits"].numpy(), session.run(["logits"], inputs)[0]):
-        assert logits.dtype == np.float32 and logits.shape == expected.shape
-        print(np.abs(logits - expected).max())
-"""
-
-
-def test_exports_match_keras_on_odd_sizes_without_our_code(run, tmp_path):
-    def rename(config):
-        config["plan"]["labels"][1]["name"] = "a|<b>"
-
-    first = variant(run, tmp_path / "first", rename)
-    shutil.copytree(run / "validation", first / "validation")
-    second = variant(run, tmp_path / "second", rename, **{"head/bias": np.float32([1, -2])})
-    flags = ["--model", first, "--model", second, "--output", tmp_path / "export"]
-    assert train.cli.main(["export", *map(str, flags)]) == 0
-    models, samples = [load_model(first), load_model(second)], []
-    for shape in ((1, 13, 7, 9), (3, 5, 18, 11)):
-        image = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32)
-        samples.append(tmp_path / f"{shape[0]}.npz")
-        np.savez(samples[-1], image=image, logits=np.mean([one(image) for one in models], axis=0))
-    arguments = [sys.executable, "-c", WITHOUT_OUR_CODE, tmp_path / "export", *samples]
-    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
-    errors = [float(line) for line in done.stdout.split()]
-    assert len(errors) == 4 and max(errors) < 1e-3, done.stderr
-    card, dice = (
-        (tmp_path / "export/model-card.md").read_text(),
-        read_json(first / "validation/metrics.json")["mean_dice"],
-    )
-    assert f"| Mean of labels | {dice:.4f} | 2 |" in card and "Model 2 was never scored" in card
-    assert r"| 1 | a\|\<b\> | 255 |" in card
-    assert read_json(tmp_path / "export/plan.json")["suggested"]["network"]["filters"] == 4
-    assert (
-        train.cli.main(["export", "--model", str(run), "--output", str(run.parent / "data")]) == 2
-    )
