@@ -88,6 +88,14 @@ def test_augmentation_grows_as_cases_are_seen_more_often():
     assert strengths == list(AUGMENTATIONS.values())
 
 
+def test_all_mirrors_wait_for_many_steps_on_few_cases():
+    def axes(steps, cases):
+        return chosen(plan_of((40, 56, 40), cases=cases), steps=steps)[0].mirror_axes
+
+    assert axes(12_000, 200) == (0, 1, 2)
+    assert axes(12_000, 5000) == axes(2000, 5) == (0,)
+
+
 def test_each_choice_has_a_reason_and_flags_come_first():
     flags = {"patch": (9, 9, 9), "batch_size": 3, "filters": 5, "architecture": "full"}
     settings, notes = chosen(SMALL, minutes=2, learning_rate=0.5, augmentation="full", **flags)

@@ -25,7 +25,9 @@ _DECAY_AT_ONE_STEP, _MOST_DECAY = 12, 0.4
 # From here on, a run has steps to spare for whatever makes a model robust.
 _LONG_RUN_STEPS = 25_000
 # The patches drawn from each case before a network starts to learn the cases by heart.
-_PATCHES_FOR_LIGHT, _PATCHES_FOR_FULL = 15, 150
+_PATCHES_FOR_LIGHT, _PATCHES_FOR_FULL = 15, 100
+# The steps that it takes to learn the mirror images other than left to right.
+_STEPS_FOR_ALL_MIRRORS = 10_000
 _SHORT_RUN_FOREGROUND_SHARE = 2 / 3
 _GIVEN = "as given"
 
@@ -77,9 +79,10 @@ def settle(
         round(min(_MOST_DECAY, _DECAY_AT_ONE_STEP / math.sqrt(fit.steps)), 3),
         "the more steps, the less in each",
     )
+    patches_per_case = fit.steps * batch_size * requested.accumulate / cases
     augmentation = choose(
         "augmentation",
-        *_strength(fit.steps, fit.steps * batch_size * requested.accumulate / cases),
+        *_strength(fit.steps, patches_per_case),
         lambda strength: strength if isinstance(strength, str) else "as in the config",
     )
     foreground_share = choose(
@@ -93,7 +96,7 @@ def settle(
     )
     mirror_axes = choose(
         "mirror_axes",
-        *_mirror_axes(plan, fit),
+        *_mirror_axes(plan, fit.steps, patches_per_case),
         lambda axes: ", ".join("xyz"[axis] for axis in sorted(set(axes))) or "none",
     )
     settled = msgspec.structs.replace(
@@ -189,10 +192,14 @@ def _foreground_share(plan: Plan, fit: Fit) -> tuple[float, str]:
     return USUAL_FOREGROUND_SHARE, "as in nnU-Net"
 
 
-def _mirror_axes(plan: Plan, fit: Fit) -> tuple[tuple[Literal[0, 1, 2], ...], str]:
+def _mirror_axes(
+    plan: Plan, steps: int, patches_per_case: float
+) -> tuple[tuple[Literal[0, 1, 2], ...], str]:
     allowed = plan.suggested.mirror_axes
-    if fit.steps >= 2 * _LONG_RUN_STEPS or allowed in ((), (0,)):
+    if steps >= 2 * _LONG_RUN_STEPS or allowed in ((), (0,)):
         return allowed, "all that the plan allows"
+    if steps >= _STEPS_FOR_ALL_MIRRORS and patches_per_case >= _PATCHES_FOR_FULL:
+        return allowed, "all that the plan allows, since the run sees each case so often"
     # Bodies are nearly symmetric from left to right, so that mirror image costs nothing to learn.
     if 0 in allowed:
         return (0,), "the others pay only in long runs, and each doubles the time to predict"
