@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.accuracy --data PUBLIC_DATA --work DIR --plot docs/dice.png
 
-All parts take two hours. Finished runs in DIR are kept, so the command goes on where it stopped.
+All parts take three hours. Finished runs in DIR are kept, so the command goes on where it stopped.
 The budgets assume bfloat16. Without it, give --slower the ratio of the step times.
 """
 
@@ -42,10 +42,13 @@ CHANGES = {
     "a batch of 4": {"batch_size": 4},
     "full augmentation": {"augmentation": "full"},
 }
+# For the long run. It keeps that run's augmentation, which its fewer steps would not choose.
+WIDER = {"32 filters": {"filters": 32, "augmentation": "full", "mirror_axes": [0, 2]}}
 PARTS = {
     "short": [Run("hippocampus", 2, seed=seed) for seed in range(3)],
     "folds": [Run("hippocampus", 10, fold) for fold in range(5)],
     "long": [Run("hippocampus", 45)],
+    "wider": [Run("hippocampus", 45, change=change) for change in WIDER],
     "recipe": [Run("hippocampus", 2, change=change) for change in CHANGES],
     "lesions": [Run("lesions", 3)],
     "ct": [Run("ct", 4)],
@@ -103,7 +106,7 @@ def result_of(run, public, work):
         shutil.rmtree(folder, ignore_errors=True)
         flags = ["--minutes", run.minutes, "--fold", run.fold, "--seed", run.seed]
         if run.change:
-            (work / "change.json").write_text(json.dumps(CHANGES[run.change]))
+            (work / "change.json").write_text(json.dumps((CHANGES | WIDER)[run.change]))
             flags += ["--config", work / "change.json"]
         command = [sys.executable, "-m", "train", "--data", data, "--output", folder, *flags]
         cost = run_measured(command, work / f"{run.name}.log")
