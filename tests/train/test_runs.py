@@ -111,7 +111,10 @@ def test_changed_data_never_resumes(finished, tmp_path, capsys):
 def test_a_timed_bfloat16_run_is_repeated_by_its_config(data, tmp_path, capsys, monkeypatch):
     # A clock that ticks on being read, so that the test does not depend on the machine's speed.
     ticks = iter(np.arange(0, 1e4, 0.1).tolist())
-    monkeypatch.setattr("train.fit.run.time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
+    for module in ("run", "timing"):
+        monkeypatch.setattr(
+            f"train.fit.{module}.time", type("Clock", (), {"monotonic": lambda: next(ticks)})
+        )
     monkeypatch.setattr("train.cli.time", type("Clock", (), {"monotonic": lambda: 0.0}))
     assert (
         run_train(
