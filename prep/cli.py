@@ -186,8 +186,8 @@ def _verify(storage: "Storage", options: argparse.Namespace) -> int:
     from concurrent.futures import ThreadPoolExecutor
 
     from prep.machine import cores
+    from prep.manifest import read_manifest
     from prep.records.dataset import verify_shard
-    from prep.records.manifest import read_manifest
 
     manifest = read_manifest(storage, options.data)
     faults = []

@@ -43,12 +43,12 @@ class BadCase(ValueError):
         return str(self.finding)
 
 
-def times(sizes: Iterable[float]) -> str:
+def sizes_text(sizes: Iterable[float]) -> str:
     """Sizes as people write them: 240 × 240 × 155."""
     return " × ".join(f"{size:.4g}" if isinstance(size, float) else str(size) for size in sizes)
 
 
-def some(names: Iterable[object], most: int = 6) -> str:
+def first_few(names: Iterable[object], most: int = 6) -> str:
     """The first few of many names."""
     texts = [str(name) for name in names]
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from prep.findings import BadCase, times
+from prep.findings import BadCase, sizes_text
 
 MAX_AXIS = 8192
 MAX_CHANNELS = 64
@@ -30,4 +30,6 @@ def check_size(shape: Sequence[int], channels: int, subject: str, remedy: str, f
         limit = f"{MAX_AXIS} voxels on an axis"
     else:
         return
-    raise BadCase("too-large", f"{subject} {times(shape)}, over the limit of {limit}", remedy, file)
+    raise BadCase(
+        "too-large", f"{subject} {sizes_text(shape)}, over the limit of {limit}", remedy, file
+    )

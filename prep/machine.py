@@ -54,7 +54,7 @@ def collect_garbage_rarely() -> None:
 _small_work = threading.Lock()
 
 
-def taking_turns(case_bytes: int) -> AbstractContextManager[object]:
+def serial_if_tiny(case_bytes: int) -> AbstractContextManager[object]:
     """Tiny scans are mostly Python's own work, and threads that fight for the GIL only slow it."""
     return _small_work if case_bytes < 1 << 19 else nullcontext()
 

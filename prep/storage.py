@@ -31,7 +31,7 @@ class Storage:
     remote: Remote | None = None
     index: Index | None = None
 
-    def remembering(self) -> "Storage":
+    def with_cached_listings(self) -> "Storage":
         """For a task that reads: it asks a remote store nothing twice."""
         return Storage(self.remote, Index(self.remote)) if self.remote and not self.index else self
 

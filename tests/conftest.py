@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
-from train.startup import prefer_onednn
+from train.backend.startup import prefer_onednn
 
 prefer_onednn()
 os.environ["NO_GCE_CHECK"] = "true"

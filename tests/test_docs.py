@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import save, volumes, write_csv
-from train.fit.step import Trainer
+from train.backend.step import Trainer
 
 ROOT = Path(__file__).parents[1]
 # In the order in which a user meets them. The benchmarks and the examples have tests of their own.

@@ -27,7 +27,13 @@ def imports(path):
         (
             "train/model",
             None,
-            ("tensorflow", "train.fit", "train.inputs", "train.fusion", "train.device"),
+            (
+                "tensorflow",
+                "train.fit",
+                "train.inputs",
+                "train.backend.fusion",
+                "train.backend.device",
+            ),
         ),
         ("train/evaluate", None, ("tensorflow", "keras")),
     ],

@@ -3,17 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from train.startup import prefer_onednn
+from train.backend.startup import prefer_onednn
 
 if TYPE_CHECKING:
     from train.api import build_unet, check_shapes, load_dataset, load_model
     from train.export.run import export_model
     from train.fit.direct import train_on
     from train.inputs.reader import QueueReader
+    from train.inputs.samples import stack_samples
     from train.model.loss import DiceCrossEntropy
     from train.model.shapes import ShapeError
     from train.predict.segmenter import Segmenter
-    from train.samples import stack_samples
 
 __all__ = [
     "DiceCrossEntropy",
@@ -35,7 +35,7 @@ _HOMES = {
     "Segmenter": "train.predict.segmenter",
     "ShapeError": "train.model.shapes",
     "export_model": "train.export.run",
-    "stack_samples": "train.samples",
+    "stack_samples": "train.inputs.samples",
     "train_on": "train.fit.direct",
 }
 

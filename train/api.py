@@ -13,20 +13,20 @@ from prep.console import comma_list
 from prep.findings import UsageError
 from prep.scans.grid import as_shape
 from prep.storage import Path
-from train.convolution import take_gradients_by_planes
-from train.covariates import Encoding, settle_encoding, width_of
-from train.device import find_device
-from train.fit.sizes import network_for
+from train.backend.convolution import take_gradients_by_planes
+from train.backend.device import find_device
+from train.backend.storage import model_storage
+from train.config.covariates import Encoding, settle_encoding, width_of
+from train.config.run_folder import read_config, read_weights
+from train.config.settings import USUAL_FOREGROUND_SHARE
+from train.config.targets import targets_of
 from train.inputs.batches import plain_patches
 from train.inputs.data import Data, open_data
 from train.inputs.supply import Shards
 from train.model.shapes import ShapeError, check_model, listed_samples
 from train.model.unet import unet
 from train.model.weights import model_of, set_weights
-from train.run_folder import read_config, read_weights
-from train.settings import USUAL_FOREGROUND_SHARE
-from train.storage import model_storage
-from train.targets import targets_of
+from train.sizing.sizes import network_for
 
 
 def load_dataset(

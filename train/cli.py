@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from prep.console import run_command
 from train import arguments
-from train.startup import load_tensorflow
+from train.backend.startup import load_tensorflow
 
 if TYPE_CHECKING:
     from prep.sources.case import ListingOptions
@@ -48,12 +48,13 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m train") ->
 
 def _train(options: argparse.Namespace, command: str, started: float) -> int:
     from prep.machine import reuse_freed_memory
+    from train.backend.storage import model_storage
+    from train.config.settings import read_settings
     from train.inputs.data import open_data
-    from train.settings import read_settings
 
     flags = {name: value for name, value in vars(options).items() if value is not None}
     data_path, output = flags.pop("data"), flags.pop("output")
-    settings = read_settings(flags.pop("config", None), flags)
+    settings = read_settings(model_storage(), flags.pop("config", None), flags)
     data = open_data(data_path)
     if command != "cross-validate":
         data.training(settings.fold)

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import msgspec
 
-from prep.findings import Finding, UsageError, some
+from prep.assign.decide import Decision, SettledEarlier
+from prep.findings import Finding, UsageError, first_few
 from prep.job.settings import Job
-from prep.planning.cache import read_cached
-from prep.planning.decide import Decision, Standing
-from prep.planning.plan import FORMAT_VERSION, PLAN_FILE, Plan
-from prep.records.manifest import MANIFEST_FILE, Manifest, Rejected, Shard
+from prep.manifest import MANIFEST_FILE, Manifest, Rejected, Shard
+from prep.plan import FORMAT_VERSION, PLAN_FILE, Plan
 from prep.records.tfrecord import COMPRESSION
 from prep.report.page import REPORT_FILE, render_report
 from prep.report.text import FINDINGS_FILE, findings_csv
 from prep.sources.case import Description
 from prep.storage import write_json
+from prep.survey.cache import read_cached
 
 # `check` does not write plan.json, which a later conversion into that folder would keep.
 PROPOSED_PLAN_FILE = "proposed-plan.json"
@@ -40,7 +40,7 @@ def finish(
     decision: Decision,
     done: Sequence[tuple[Shard, bool]],
     description: Description,
-    standing: Standing,
+    earlier: SettledEarlier,
 ) -> Result:
     """`done` pairs each shard with whether this job wrote it."""
     storage, shards = (
@@ -71,7 +71,7 @@ def finish(
             storage, path(PROPOSED_PLAN_FILE if job.check_only else PLAN_FILE), decision.plan
         )
     if not job.check_only:
-        last = standing.manifest
+        last = earlier.manifest
         if not shards and last is not None and last.shards:
             raise UsageError(
                 "every case is rejected, so the last conversion is left as it was. See "
@@ -99,7 +99,7 @@ def finish(
         shards_written=sum(written for _, written in done),
         findings=tuple(findings),
         plan=decision.plan,
-        plan_is_new=standing.plan is None,
+        plan_is_new=earlier.plan is None,
         report=path(REPORT_FILE),
     )
 
@@ -107,7 +107,9 @@ def finish(
 def _erased(shards: Sequence[Shard]) -> list[Finding]:
     remedy = "Set a finer spacing_mm in plan.json if such small structures matter."
     return [
-        Finding("label-erased", f"resampling erased the label {some(values)}", remedy, case=case)
+        Finding(
+            "label-erased", f"resampling erased the label {first_few(values)}", remedy, case=case
+        )
         for shard in shards
         for case, values in shard.erased_labels.items()
     ]

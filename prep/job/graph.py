@@ -16,19 +16,19 @@ import apache_beam as beam
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from prep.assign.decide import Decision, SettledEarlier, decide
+from prep.assign.shards import ShardTask
 from prep.job.events import Events
 from prep.job.finish import finish
 from prep.job.retry import retrying
 from prep.job.settings import Job
-from prep.planning.cache import Surveyed, cached_survey
-from prep.planning.decide import Decision, Standing, decide
-from prep.planning.intensities import BINS, Histogram, HistogramKey
-from prep.planning.plan import Plan
-from prep.planning.shards import ShardTask
-from prep.records.manifest import Shard
+from prep.manifest import Shard
+from prep.plan import Plan
 from prep.records.shard import existing_shard, write_shard
 from prep.sources.case import Case, Description
 from prep.storage import write_json
+from prep.survey.cache import Surveyed, cached_survey
+from prep.survey.intensities import BINS, Histogram, HistogramKey
 
 NAMESPACE = "voxshard"
 Totals = dict[HistogramKey, np.ndarray]
@@ -37,21 +37,24 @@ Totals = dict[HistogramKey, np.ndarray]
 def build_graph(pipeline: beam.Pipeline, job: Job, events: Events) -> None:
     one, each = beam.pvalue.AsSingleton, beam.pvalue.AsIter
     listed = (
-        pipeline | beam.Impulse() | "List" >> _step(_List(job, events), "description", "standing")
+        pipeline | beam.Impulse() | "List" >> _step(_List(job, events), "description", "earlier")
     )
-    description, standing = one(listed.description), one(listed.standing)
+    description, earlier = one(listed.description), one(listed.earlier)
     surveys = _spread(listed.main, "cases") | "Survey" >> _step(
         _Survey(job, events), "histograms", side=[description]
     )
     totals = surveys.histograms | "Merge intensities" >> beam.CombineGlobally(_MergeHistograms())
     decided = totals | "Decide" >> _step(
-        _Decide(job, events), "decision", "plan", side=[each(surveys.main), description, standing]
+        _Decide(job, events),
+        "decision",
+        "plan",
+        side=[each(surveys.main), description, earlier],
     )
     shards = _spread(decided.main, "shards") | "Write" >> _step(
         _Write(job, events), side=[one(decided.plan), description]
     )
     decided.decision | "Finish" >> _step(
-        _Finish(job, events), side=[each(shards.main), description, standing]
+        _Finish(job, events), side=[each(shards.main), description, earlier]
     )
 
 
@@ -101,7 +104,7 @@ class _List(_Step):
     def run(self, counts: Counter[str], _: bytes) -> Iterator[Any]:
         source = self.job.list_cases()
         yield beam.pvalue.TaggedOutput("description", source.description)
-        yield beam.pvalue.TaggedOutput("standing", self.job.read_standing(source.description))
+        yield beam.pvalue.TaggedOutput("earlier", self.job.read_earlier_choices(source.description))
         counts["cases"] = len(source.cases)
         self.events.send("stage", ["Surveying", len(source.cases)])
         yield from enumerate(source.cases)
@@ -152,9 +155,9 @@ class _Decide(_Step):
         totals: Totals,
         surveyed: Iterable[bytes],
         description: Description,
-        standing: Standing,
+        earlier: SettledEarlier,
     ) -> Iterator[Any]:
-        decision = decide(list(map(pickle.loads, surveyed)), totals, description, standing)
+        decision = decide(list(map(pickle.loads, surveyed)), totals, description, earlier)
         counts["cases"] = sum(len(task.members) for task in decision.tasks)
         counts.update(f"rejected/{one.code}" for one in decision.findings if one.rejects)
         yield beam.pvalue.TaggedOutput("decision", decision)
@@ -191,9 +194,9 @@ class _Finish(_Step):
         decision: Decision,
         done: Iterable[tuple[Shard, bool]],
         description: Description,
-        standing: Standing,
+        earlier: SettledEarlier,
     ) -> Iterator[Any]:
-        result = finish(self.job, decision, list(done), description, standing)
+        result = finish(self.job, decision, list(done), description, earlier)
         counts["cases"] = result.cases
         self.events.send("result", result)
         if self.job.result_file:

@@ -94,7 +94,7 @@ def _announce(job: Job) -> None:
     """The graph lists too, on a worker. Doing it here first stops a mistake before Beam loads."""
     listed = job.list_cases()
     description = listed.description
-    job.read_standing(description)
+    job.read_earlier_choices(description)
     print(f"Found {counted(len(listed.cases), 'case')}; layout: {description.layout}.", flush=True)
     if description.columns:
         print(f"Columns stored in the records: {', '.join(description.columns)}.", flush=True)

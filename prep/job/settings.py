@@ -4,17 +4,17 @@ import os
 
 import msgspec
 
-from prep.planning.decide import Standing
+from prep.assign.decide import SettledEarlier
+from prep.audit.unlike_plan import check_declared
+from prep.manifest import MANIFEST_FILE, read_manifest
+from prep.plan import PLAN_FILE, read_plan
 from prep.planning.derive import is_ct
-from prep.planning.fit import check_declared
-from prep.planning.plan import PLAN_FILE, read_plan
-from prep.planning.survey import SurveySettings
-from prep.records.manifest import MANIFEST_FILE, read_manifest
 from prep.sources.case import Description, ListingOptions, Source
 from prep.sources.dataset_json import read_labels_file
 from prep.sources.listing import list_source
 from prep.sources.splits import read_splits
 from prep.storage import Storage
+from prep.survey.measure import SurveySettings
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -44,7 +44,7 @@ class Job(msgspec.Struct, frozen=True):
         )
         return Source(description, source.cases)
 
-    def read_standing(self, description: Description) -> Standing:
+    def read_earlier_choices(self, description: Description) -> SettledEarlier:
         storage, own_plan = self.storage, os.path.join(self.output, PLAN_FILE)
         converted = storage.is_file(os.path.join(self.output, MANIFEST_FILE))
         plan_file = self.plan_file or (
@@ -53,7 +53,7 @@ class Job(msgspec.Struct, frozen=True):
         plan = read_plan(storage, plan_file) if plan_file else None
         if plan is not None:
             check_declared(description, plan)
-        return Standing(
+        return SettledEarlier(
             plan,
             read_manifest(storage, self.output) if converted else None,
             read_splits(storage, self.splits_file) if self.splits_file else None,

@@ -1,1 +1,1 @@
-"""Step 3: each case is surveyed, and the surveys decide the plan, the folds and the shards."""
+"""The surveys of a cohort become its plan: spacing, normalisation, labels and network."""

@@ -8,15 +8,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from prep.findings import UsageError, counted, some, times
+from prep.findings import UsageError, counted, first_few, sizes_text
 from prep.limits import MAX_LABELS
-from prep.planning.intensities import HistogramKey, rounded, window_of
-from prep.planning.network import BATCH_VOXELS, design_network, fit_patch, suggest_batch_size
-from prep.planning.plan import FORMAT_VERSION, Channel, Cohort, Intensities, Label, Plan, Suggested
+from prep.plan import FORMAT_VERSION, Channel, Cohort, Intensities, Label, Plan, Suggested
+from prep.planning.network import BATCH_VOXELS, design_network, shrink_patch, suggest_batch_size
 from prep.planning.sides import sided_pairs
-from prep.planning.survey import Summary
 from prep.scans.grid import Spacing, as_shape, as_spacing
 from prep.sources.case import Description
+from prep.survey.intensities import HistogramKey, rounded, window_of
+from prep.survey.measure import CaseSummary
 from prep.voxels.resample import ANISOTROPY, resampled_shape
 
 AXES = ("x (left-right)", "y (back-front)", "z (foot-head)")
@@ -24,7 +24,7 @@ Histograms = Mapping[HistogramKey, np.ndarray]
 
 
 def derive_plan(
-    summaries: Sequence[Summary], histograms: Histograms, description: Description
+    summaries: Sequence[CaseSummary], histograms: Histograms, description: Description
 ) -> Plan:
     count = _channel_count(summaries, description)
     summaries = [summary for summary in summaries if len(summary.intensities) == count]
@@ -67,7 +67,7 @@ def declared_modality(description: Description, index: int) -> str | None:
     return modalities[min(index, len(modalities) - 1)] if modalities else None
 
 
-def choose_spacing(summaries: Sequence[Summary]) -> tuple[Spacing, str]:
+def choose_spacing(summaries: Sequence[CaseSummary]) -> tuple[Spacing, str]:
     spacings = np.array([summary.spacing_mm for summary in summaries])
     target = np.median(spacings, axis=0)
     shape = np.median([summary.cropped_shape for summary in summaries], axis=0)
@@ -83,20 +83,21 @@ def choose_spacing(summaries: Sequence[Summary]) -> tuple[Spacing, str]:
     return as_spacing(target), reason
 
 
-def _channel_count(summaries: Sequence[Summary], description: Description) -> int:
+def _channel_count(summaries: Sequence[CaseSummary], description: Description) -> int:
     counts = Counter(len(summary.intensities) for summary in summaries)
     declared = len(description.modalities)
     if declared > 1 and declared not in counts:
         raise UsageError(
-            f"{declared} modalities are declared ({some(description.modalities)}), but the scans "
-            f"have {some(sorted(counts))} channel(s). Correct --modality or dataset.json."
+            f"{declared} modalities are declared ({first_few(description.modalities)}), but the "
+            f"scans have {first_few(sorted(counts))} channel(s). Correct --modality or "
+            "dataset.json."
         )
     named = declared if declared > 1 else len(description.channel_names)
     return named if named in counts else min(counts, key=lambda count: (-counts[count], count))
 
 
 def _choose_channel(
-    index: int, summaries: Sequence[Summary], histograms: Histograms, description: Description
+    index: int, summaries: Sequence[CaseSummary], histograms: Histograms, description: Description
 ) -> tuple[Channel, str]:
     count = len(summaries[0].intensities)
     modality = declared_modality(description, index)
@@ -130,7 +131,7 @@ def _choose_channel(
 
 
 def _choose_labels(
-    summaries: Sequence[Summary], description: Description
+    summaries: Sequence[CaseSummary], description: Description
 ) -> tuple[tuple[Label, ...], str]:
     if description.labels:
         return tuple(Label(*entry) for entry in description.labels.names.items()), "As declared."
@@ -147,18 +148,18 @@ def _choose_labels(
 def _suggest(
     cohort: Cohort,
     spacing: Spacing,
-    summaries: Sequence[Summary],
+    summaries: Sequence[CaseSummary],
     labels: tuple[Label, ...],
     description: Description,
     reasons: dict[str, str],
 ) -> Suggested:
-    patch = fit_patch(cohort.median_shape, spacing, BATCH_VOXELS // 2)
+    patch = shrink_patch(cohort.median_shape, spacing, BATCH_VOXELS // 2)
     batch_size = suggest_batch_size(patch, cohort.cases * math.prod(cohort.median_shape))
     ignore = description.labels.ignore if description.labels else None
     names = {label.value: label.name for label in labels[1:] if label.value != ignore}
     pairs = sided_pairs(summaries, list(names))
     reasons["patch"] = (
-        f"The median shape, {times(cohort.median_shape)}, rounded up to the network's stride "
+        f"The median shape, {sizes_text(cohort.median_shape)}, rounded up to the network's stride "
         "and cut to 128³ voxels at most."
     )
     reasons["batch size"] = (

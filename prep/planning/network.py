@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from prep.planning.plan import Network
+from prep.plan import Network
 from prep.scans.grid import Shape, Spacing, as_shape
 
 # Two patches of 128³, which with 32 base filters train within about 8 GB.
@@ -39,7 +39,7 @@ def total_stride(network: Network) -> Shape:
     return as_shape([math.prod(along) for along in zip(*network.strides, strict=True)])
 
 
-def fit_patch(shape: Sequence[int], spacing_mm: Spacing, voxels: int) -> Shape:
+def shrink_patch(shape: Sequence[int], spacing_mm: Spacing, voxels: int) -> Shape:
     """`shape` rounded up to the stride, then cut on its longest side in mm until it fits."""
     wanted = list(shape)
     while True:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prep.planning.survey import Summary
+from prep.survey.measure import CaseSummary
 
 # Labels whose typical volumes differ by more than this can be told apart by size.
 _VOLUME_RATIO = 3.0
@@ -17,7 +17,9 @@ _VOLUME_RATIO = 3.0
 _MIN_APART = 0.03
 
 
-def sided_pairs(summaries: Sequence[Summary], values: Sequence[int]) -> dict[int, tuple[int, int]]:
+def sided_pairs(
+    summaries: Sequence[CaseSummary], values: Sequence[int]
+) -> dict[int, tuple[int, int]]:
     """For each such axis, the two values that lie most consistently apart along it."""
     column = {value: index for index, value in enumerate(values)}
     present = np.zeros((len(summaries), len(values)))

@@ -1,1 +1,1 @@
-"""Step 5: records, the shards that hold them, and the manifest that indexes those."""
+"""Records, and the shards that hold them."""

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from prep.findings import UsageError, some
-from prep.planning.cache import CACHE_FOLDER
-from prep.records.manifest import REBUILD, SHARD_FOLDER, Manifest, Shard, read_manifest
+from prep.findings import UsageError, first_few
+from prep.manifest import REBUILD, SHARD_FOLDER, Manifest, Shard, read_manifest
 from prep.records.record import Record, decode_record
 from prep.records.shard import sha256_of
 from prep.records.tfrecord import DamagedShard, read_records
 from prep.scans.write import nifti_image, save
 from prep.storage import Storage, exclusive
+from prep.survey.cache import CACHE_FOLDER
 
 
 def remove_partial_files(storage: Storage, data: str) -> None:
@@ -53,7 +53,7 @@ def read_shard(storage: Storage, data: str, shard: Shard) -> Iterator[Record]:
                     )
                 yield record
         if absent := list(expected):
-            raise DamagedShard(f"it lacks {some(absent)}")
+            raise DamagedShard(f"it lacks {first_few(absent)}")
     except DamagedShard as error:
         raise shard_error(data, shard, str(error)) from None
 
@@ -66,7 +66,7 @@ def verify_shard(storage: Storage, data: str, shard: Shard) -> str | None:
         if sha256_of(storage, os.path.join(data, shard.path)) != shard.sha256:
             raise shard_error(data, shard, "its SHA-256 is not the manifest's")
     except UsageError as error:
-        return f"{error} It holds {some(shard.cases)}."
+        return f"{error} It holds {first_few(shard.cases)}."
     return None
 
 
@@ -80,7 +80,7 @@ def find_record(storage: Storage, data: str, manifest: Manifest, case_id: str) -
         if rejected.case == case_id:
             raise UsageError(f"case {case_id} was rejected: {rejected.reason}. {rejected.remedy}")
     near = difflib.get_close_matches(case_id, manifest.case_ids) or manifest.case_ids
-    raise UsageError(f"{data} has no case {case_id}. It has {some(near, 3) or 'none at all'}.")
+    raise UsageError(f"{data} has no case {case_id}. It has {first_few(near, 3) or 'none at all'}.")
 
 
 def extract(storage: Storage, data: str, case_id: str, output: str) -> Record:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from isal import isal_zlib
 
-from prep.planning.plan import FORMAT_VERSION, Plan
+from prep.loading.load import LoadedCase
+from prep.plan import FORMAT_VERSION, Plan
 from prep.records.example import decode_example, encode_example
 from prep.scans.grid import Box, Grid, as_shape
-from prep.scans.load import LoadedCase
 from prep.sources.case import Case
 from prep.voxels.preprocess import preprocess, row_major
 from prep.voxels.resample import class_boxes

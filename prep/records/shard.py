@@ -7,18 +7,18 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 
 from prep import machine
+from prep.assign.shards import Member, ShardTask
 from prep.findings import BadCase, Finding, JobError
-from prep.planning.cache import survey_key
-from prep.planning.plan import Plan
-from prep.planning.shards import Member, ShardTask
-from prep.planning.survey import SurveySettings
-from prep.records.manifest import Shard
+from prep.loading.fetch import fetched
+from prep.loading.load import open_case
+from prep.manifest import Shard
+from prep.plan import Plan
 from prep.records.record import Record, decode_record, encode_record, make_record
 from prep.records.tfrecord import DamagedShard, read_records, write_records
-from prep.scans.fetch import fetched
-from prep.scans.load import open_case
 from prep.sources.case import Case
 from prep.storage import Storage
+from prep.survey.cache import survey_key
+from prep.survey.measure import SurveySettings
 
 
 def existing_shard(storage: Storage, data: str, task: ShardTask, plan: Plan) -> Shard | None:
@@ -62,9 +62,9 @@ def write_shard(
         for member in task.members:
             with ExitStack() as held:
                 local, relocated = held.enter_context(
-                    fetched(storage.remembering(), member.surveyed.case)
+                    fetched(storage.with_cached_listings(), member.surveyed.case)
                 )
-                with machine.taking_turns(member.record_bytes):
+                with machine.serial_if_tiny(member.record_bytes):
                     # Held until the record is written out, as it fills memory until then.
                     held.enter_context(machine.gate().reserve(_working_bytes(member)))
                     record = _convert(member, local, relocated, plan, settings.align)
@@ -72,7 +72,10 @@ def write_shard(
                     encoded = [encode_record(record)]
                 del record
                 case = member.surveyed.case
-                if survey_key(storage.remembering(), case, settings) != member.surveyed.key:
+                if (
+                    survey_key(storage.with_cached_listings(), case, settings)
+                    != member.surveyed.key
+                ):
                     raise JobError(
                         f"the files of case {case.id} changed while the job ran. Run it again."
                     )

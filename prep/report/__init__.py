@@ -1,1 +1,1 @@
-"""Step 6: what the job found, as a page and a CSV for people."""
+"""What the job found, as a page and a CSV for people."""

@@ -5,17 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from prep.findings import Finding, times
-from prep.planning.decide import Decision
-from prep.planning.plan import Plan
-from prep.planning.shards import Member
-from prep.planning.survey import Summary
+from prep.assign.decide import Decision
+from prep.assign.shards import Member
+from prep.audit.outliers import UNUSUAL, oddness
+from prep.findings import Finding, sizes_text
+from prep.pictures import colour
+from prep.plan import Plan
 from prep.report.charts import Distribution, distribution
-from prep.report.outliers import UNUSUAL, oddness
-from prep.report.pictures import colour
 from prep.report.text import FINDINGS_FILE, html_text
 from prep.sources.case import Description
 from prep.sources.splits import TRAIN_ONLY
+from prep.survey.measure import CaseSummary
 
 REPORT_FILE = "report.html"
 _ROWS_PER_KIND = 200
@@ -34,10 +34,10 @@ def plan_rows(plan: Plan) -> list[tuple[str, str, str]]:
     """Each choice of the plan: its name, its value and its reason."""
     suggested, network = plan.suggested, plan.suggested.network
     values = {
-        "spacing": f"{times(plan.spacing_mm)} mm",
+        "spacing": f"{sizes_text(plan.spacing_mm)} mm",
         **{f"channel {i}": f"{c.name}, {c.normalisation}" for i, c in enumerate(plan.channels)},
         "labels": ", ".join(f"{label.value} = {label.name}" for label in plan.labels),
-        "patch": times(suggested.patch),
+        "patch": sizes_text(suggested.patch),
         "batch size": str(suggested.batch_size),
         "network": f"{len(network.strides)} stages from {network.filters} filters",
         "mirror axes": ", ".join("xyz"[axis] for axis in suggested.mirror_axes) or "none",
@@ -80,7 +80,7 @@ def render_report(
     return html_text("prep.report", "report.html.jinja", context)
 
 
-def _distributions(summaries: list[Summary], plan: Plan) -> dict[str, list[Distribution]]:
+def _distributions(summaries: list[CaseSummary], plan: Plan) -> dict[str, list[Distribution]]:
     volumes = defaultdict(list)
     for summary in summaries:
         for label in summary.labels:
@@ -117,9 +117,9 @@ def _distributions(summaries: list[Summary], plan: Plan) -> dict[str, list[Distr
 
 
 def _fold_balance(
-    members: list[Member], summaries: list[Summary], count: int
+    members: list[Member], summaries: list[CaseSummary], count: int
 ) -> list[dict[str, object]]:
-    folds: dict[int, list[tuple[Member, Summary]]] = {fold: [] for fold in range(count)}
+    folds: dict[int, list[tuple[Member, CaseSummary]]] = {fold: [] for fold in range(count)}
     for member, summary in zip(members, summaries, strict=True):
         folds.setdefault(member.fold, []).append((member, summary))
     return [
@@ -136,7 +136,7 @@ def _fold_balance(
 
 def _thumbnails(
     members: list[Member],
-    summaries: list[Summary],
+    summaries: list[CaseSummary],
     findings: Sequence[Finding],
     plan: Plan,
     thumbnail_of: Callable[[str], bytes],
@@ -152,7 +152,7 @@ def _thumbnails(
         Thumbnail(
             member.id,
             ", ".join(filter(None, [warned.get(member.id), why if distance > UNUSUAL else ""])),
-            f"{times(summary.shape)} at {times(summary.spacing_mm)} mm",
+            f"{sizes_text(summary.shape)} at {sizes_text(summary.spacing_mm)} mm",
             base64.b64encode(thumbnail_of(member.surveyed.key)).decode(),
         )
         for member, summary, (distance, why) in ranked[:_THUMBNAILS]

@@ -1,1 +1,1 @@
-"""Step 2: the files of one case become checked arrays on one RAS grid."""
+"""A file in any format becomes a scan: checked voxels on a grid."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from prep.findings import BadCase, some
+from prep.findings import BadCase, first_few
 from prep.scans import files
 from prep.scans.itk import (
     LPS_TO_RAS,
@@ -94,7 +94,9 @@ def _ordered(slices: list[_Slice], folder: str) -> list[_Slice]:
 
     series = Counter(one.series for one in slices)
     if len(series) > 1:
-        raise refuse(f"the folder holds {len(series)} series, of {some(series.values())} slices")
+        raise refuse(
+            f"the folder holds {len(series)} series, of {first_few(series.values())} slices"
+        )
     first = slices[0]
     if any(
         one.size != first.size or np.abs(one.steps - first.steps).max() > 1e-3 for one in slices

@@ -7,7 +7,7 @@ from functools import cached_property
 import nibabel
 import numpy as np
 
-from prep.findings import times
+from prep.findings import sizes_text
 
 Shape = tuple[int, int, int]
 Spacing = tuple[float, float, float]
@@ -55,7 +55,8 @@ class Grid:
         tilt = (
             f", oblique by {self.obliquity_degrees:.1f}°" if self.obliquity_degrees > 0.05 else ""
         )
-        return f"{times(self.shape)} ({times(self.spacing_mm)} mm, {codes} from {origin}{tilt})"
+        spacing = sizes_text(self.spacing_mm)
+        return f"{sizes_text(self.shape)} ({spacing} mm, {codes} from {origin}{tilt})"
 
     @cached_property
     def spacing_mm(self) -> Spacing:
@@ -93,7 +94,7 @@ class Grid:
         """The storage order nearest to that of `target`, or to RAS."""
         cosines = self.directions if target is None else target.directions.T @ self.directions
 
-        def fit(axes: tuple[int, ...]) -> tuple[float, list[float]]:
+        def closeness(axes: tuple[int, ...]) -> tuple[float, list[float]]:
             ordered = cosines[:, axes]
             diagonal = ordered.diagonal()
             # At 45° two orders fit alike. The directions decide, so that storage order cannot.
@@ -102,7 +103,7 @@ class Grid:
 
         axes = tuple(np.abs(cosines).argmax(axis=1).tolist())
         if len(set(axes)) < 3 or np.abs(cosines).max(axis=1).min() < 0.99:
-            axes = max(itertools.permutations(range(3)), key=fit)
+            axes = max(itertools.permutations(range(3)), key=closeness)
         return Orientation(
             axes, tuple(new for new, old in enumerate(axes) if cosines[new, old] < 0)
         )

@@ -14,7 +14,7 @@ from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHError, MGHHeader
 from nibabel.spatialimages import HeaderDataError
 from nibabel.spm2analyze import Spm2AnalyzeHeader
 
-from prep.findings import BadCase, Finding, times
+from prep.findings import BadCase, Finding, sizes_text
 from prep.scans import files
 from prep.scans.grid import Grid, Shape
 from prep.scans.scan import EXPORT_AGAIN, Scan, checked_grid, no_orientation, not_scalar, split_axes
@@ -134,7 +134,7 @@ def _scaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
 def _check_pixdim(header: Any, path: str) -> None:
     spacing = header["pixdim"][1:4]
     if not (np.abs(spacing) > 0).all():
-        cause = f"the spacing is zero on an axis ({times(spacing.tolist())})"
+        cause = f"the spacing is zero on an axis ({sizes_text(spacing.tolist())})"
         raise BadCase("bad-geometry", cause, "Write the true spacing into the header.", path)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import nibabel
 import numpy as np
 
-from prep.findings import BadCase, Finding, times
+from prep.findings import BadCase, Finding, sizes_text
 from prep.limits import check_size
 from prep.scans.grid import Grid, Shape, as_shape
 
@@ -29,13 +29,15 @@ def split_axes(sizes: Sequence[int], path: str) -> tuple[Shape, int]:
     """The spatial shape and channel count of a header's sizes, if they are within the limits."""
     sizes = [int(size) for size in sizes]
     if not sizes or min(sizes) < 1:
-        raise BadCase("bad-header", f"the header gives the size {times(sizes)}", EXPORT_AGAIN, path)
+        raise BadCase(
+            "bad-header", f"the header gives the size {sizes_text(sizes)}", EXPORT_AGAIN, path
+        )
     if len(sizes) < 3 or sizes[2] == 1:
-        cause = f"the image is 2D ({times(sizes)})"
+        cause = f"the image is 2D ({sizes_text(sizes)})"
         raise BadCase("not-3d", cause, "Export the whole 3D volume.", path)
     beyond = [size for size in sizes[3:] if size > 1]
     if len(beyond) > 1:
-        cause = f"the image is {times(sizes)}, with more than one axis beyond X, Y and Z"
+        cause = f"the image is {sizes_text(sizes)}, with more than one axis beyond X, Y and Z"
         raise BadCase("not-3d", cause, "Export one time point, with its channels.", path)
     channels = beyond[0] if beyond else 1
     check_size(sizes[:3], channels, "the header claims", "Crop or downsample the scan.", path)
@@ -48,7 +50,7 @@ def checked_grid(shape: Shape, affine: np.ndarray, path: str) -> Grid:
         raise BadCase("bad-geometry", "the affine holds NaN or infinite values", remedy, path)
     grid = Grid(shape, affine.astype(np.float64))
     if min(grid.spacing_mm) < 1e-9:
-        cause = f"the spacing is zero on an axis ({times(grid.spacing_mm)} mm)"
+        cause = f"the spacing is zero on an axis ({sizes_text(grid.spacing_mm)} mm)"
         raise BadCase("bad-geometry", cause, remedy, path)
     if abs(np.linalg.det(grid.directions)) < 1e-3:
         cause = "the affine is singular: its three axes lie in one plane"

@@ -1,1 +1,1 @@
-"""Step 1: SOURCE, in whichever layout, becomes a list of cases. No voxel is read."""
+"""SOURCE, in whichever layout, becomes a list of cases. No voxel is read."""

@@ -12,7 +12,7 @@ import nibabel
 import numpy as np
 from isal import igzip
 
-from prep.findings import UsageError, some, times
+from prep.findings import UsageError, first_few, sizes_text
 from prep.sources.table import column_name
 from prep.storage import Storage
 
@@ -50,10 +50,10 @@ def checked_case(element: object, position: int) -> ArrayCase:
         # Copies, as a reader may fill the same buffer again.
         image, label, affine = map(_numbers, (element.image, element.label, element.affine))
         if affine.shape != (4, 4):
-            raise ValueError(f"its affine is {times(affine.shape) or 'one number'}, not 4 × 4")
+            raise ValueError(f"its affine is {sizes_text(affine.shape) or 'one number'}, not 4 × 4")
         covariates = covariate_texts(element.covariates)
         if taken := [n for n in covariates if n in _OWN_COLUMNS or n.startswith("image_")]:
-            raise ValueError(f"a covariate cannot be called {some(taken)}")
+            raise ValueError(f"a covariate cannot be called {first_few(taken)}")
     except (AttributeError, TypeError, ValueError) as error:
         raise UsageError(
             f"element {position} is not a case: {error}. Give a prep.ArrayCase, a dict with the "

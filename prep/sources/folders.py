@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from prep.findings import Finding, UsageError, some
+from prep.findings import Finding, UsageError, first_few
 from prep.scans import files
 from prep.sources.case import Case, Description, ListingOptions, Source, lacking
 from prep.sources.paired import not_looked_into, passed_over, scans_in
@@ -79,7 +79,7 @@ def list_folders(folders: list[CaseFolder], options: ListingOptions) -> Source:
         used = {matcher.role for matcher in (*channels, label) if matcher}
         strays = [role for role in roles if role not in used and role not in usual]
         if strays and options.needs_labels:
-            cause = f"files that most cases lack are not used: {some(sorted(strays))}"
+            cause = f"files that most cases lack are not used: {first_few(sorted(strays))}"
             warnings.append(
                 Finding("not-listed", cause, "Choose the channels with --image-pattern.")
             )
@@ -113,7 +113,7 @@ def _label_matcher(usual: list[str], options: ListingOptions) -> _Matcher | None
         return _Matcher(masks[0])
     if options.needs_labels:
         raise UsageError(
-            f"the case folders hold {some(usual, 12) or 'files with no name in common'}, and "
+            f"the case folders hold {first_few(usual, 12) or 'files with no name in common'}, and "
             f"{'several' if masks else 'none'} of these look like the mask. Name the files with "
             f"--image-pattern and --label-pattern, as in --label-pattern '*{[*masks, 'seg'][0]}*'."
         )
@@ -154,7 +154,7 @@ def _case(
             )
             return Case(folder.id, (), masks[0] if len(masks) == 1 else None, fault=fault)
         if len(found) > 1:
-            cause = f"several files could be the {what}: {some(map(os.path.basename, found))}"
+            cause = f"several files could be the {what}: {first_few(map(os.path.basename, found))}"
             remedy = "Remove one, or narrow --image-pattern and --label-pattern."
             return Case(
                 folder.id,

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import msgspec
 
-from prep.findings import Finding, UsageError, counted, some
+from prep.findings import Finding, UsageError, counted, first_few
 from prep.limits import MAX_ID_BYTES
 from prep.remote import absolute
 from prep.scans import files
@@ -24,7 +24,7 @@ _COMPANIONS = (".raw", ".zraw", ".raw.gz", ".mat", ".json", ".csv", ".txt", ".md
 
 def list_source(storage: Storage, path: str, options: ListingOptions) -> Source:
     """The cases in order of id."""
-    source = _list(storage.remembering(), absolute(path), options)
+    source = _list(storage.with_cached_listings(), absolute(path), options)
     if not source.cases:
         raise UsageError(f"{path} lists no cases (read as {source.description.layout}).")
     cases = sorted((_checked(case, options) for case in source.cases), key=lambda case: case.id)
@@ -33,11 +33,11 @@ def list_source(storage: Storage, path: str, options: ListingOptions) -> Source:
         by_id[case.id].append(case)
     if shared := [group for group in by_id.values() if len(group) > 1]:
         where = " and ".join(
-            some([*case.images, case.label or ""][:2]).strip(", ") for case in shared[0][:2]
+            first_few([*case.images, case.label or ""][:2]).strip(", ") for case in shared[0][:2]
         )
         raise UsageError(
             f"{counted(len(shared), 'id')} each name several cases: "
-            f"{some(group[0].id for group in shared)}. The first names "
+            f"{first_few(group[0].id for group in shared)}. The first names "
             f"{where or 'several folders or rows'}. Give each case an id of its own."
         )
     return Source(source.description, tuple(cases))
@@ -83,9 +83,9 @@ def _list_folder(storage: Storage, root: str, options: ListingOptions) -> Source
     if options.predict_channels and loose and layout != "folders":
         if has_folders and not layout:
             raise UsageError(
-                f"{root} holds both scans ({some(map(os.path.basename, loose), 3)}) and folders "
-                f"of scans ({some((f.id for f in folders if f.scans), 3)}). Pass --layout scans "
-                "or --layout folders."
+                f"{root} holds both scans ({first_few(map(os.path.basename, loose), 3)}) and "
+                f"folders of scans ({first_few((f.id for f in folders if f.scans), 3)}). Pass "
+                "--layout scans or --layout folders."
             )
         others = [
             n
@@ -117,7 +117,7 @@ def _lists_cases(storage: Storage, root: str) -> bool:
 def _with_unused(source: Source, paths: list[str], why: str) -> Source:
     if not paths:
         return source
-    cause = f"not used, being {why}: {some(map(os.path.basename, paths))}"
+    cause = f"not used, being {why}: {first_few(map(os.path.basename, paths))}"
     warning = Finding("not-listed", cause, "Check that no scan is among them.")
     warnings = (*source.description.warnings, warning)
     return Source(msgspec.structs.replace(source.description, warnings=warnings), source.cases)

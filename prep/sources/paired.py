@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 from pathlib import PurePath
 
-from prep.findings import Finding, counted, some
+from prep.findings import Finding, counted, first_few
 from prep.remote import absolute, parents
 from prep.scans import files
 from prep.sources.case import Case, Description, ListingOptions, Source, lacking
@@ -87,7 +87,7 @@ def not_looked_into(folders: Sequence[str]) -> tuple[Finding, ...]:
     if not folders:
         return ()
     names = (os.path.join(*PurePath(folder).parts[-2:]) for folder in folders)
-    cause = f"scans in {counted(len(folders), 'inner folder')} are not used: {some(names)}"
+    cause = f"scans in {counted(len(folders), 'inner folder')} are not used: {first_few(names)}"
     return (Finding("not-listed", cause, "If they are cases, list all cases in a CSV."),)
 
 
@@ -118,9 +118,8 @@ def group_channels(paths: list[str], channels: int) -> list[Case]:
         fault = None
         if list(numbers) != list(range(channels)):
             expected = "_0000" + (f" to _{channels - 1:04}" if channels > 1 else "")
-            cause = (
-                f"the files {some(map(os.path.basename, images))} are not the channels {expected}"
-            )
+            names = first_few(map(os.path.basename, images))
+            cause = f"the files {names} are not the channels {expected}"
             fault = Finding(
                 "channel-count", cause, "Give each channel one file.", images[0], rejects=True
             )
@@ -150,7 +149,7 @@ def _left_out(present: list[str], cases: list[Case], path: str) -> tuple[Finding
         return ()
     cause = (
         f"dataset.json leaves out {counted(len(unused), 'file')}: "
-        f"{some(map(os.path.basename, unused))}"
+        f"{first_few(map(os.path.basename, unused))}"
     )
     return (Finding("not-listed", cause, "List them there if they should be used.", path),)
 

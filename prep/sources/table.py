@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from prep.findings import Finding, UsageError, some
+from prep.findings import Finding, UsageError, first_few
 from prep.remote import absolute, scheme_of
 from prep.sources.case import Case, Description, ListingOptions, Source, lacking
 from prep.storage import Storage, read_text
@@ -33,19 +33,19 @@ def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
     dropped = [column_name(name) for name in options.drop_columns]
     if unknown := [name for name in dropped if name not in columns]:
         raise UsageError(
-            f"--drop-columns names {some(unknown)}, but {path} has {some(columns, 20)}."
+            f"--drop-columns names {first_few(unknown)}, but {path} has {first_few(columns, 20)}."
         )
     images = [name for name in columns if _is_image(name) and name not in dropped]
     if not images and not options.scoring:
         raise UsageError(f"--drop-columns leaves {path} with no image column. Keep one.")
     if "image" in images and len(images) > 1:
         raise UsageError(
-            f"{path} has the columns {some(images)}. Use either image, or one image_<channel> "
+            f"{path} has the columns {first_few(images)}. Use either image, or one image_<channel> "
             "for each channel; rename any that is not a scan, or pass it to --drop-columns."
         )
     if options.needs_labels and "label" not in columns:
         raise UsageError(
-            f"{path} has the columns {some(columns, 12)}, but no label column with the masks."
+            f"{path} has the columns {first_few(columns, 12)}, but no label column with the masks."
         )
     _drop_own_columns(list(rows.values()), dropped)
     kept, warnings = [], _ungrouped_patients(columns, path) if options.needs_labels else []
@@ -116,7 +116,7 @@ def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[list[str], d
     header = [column_name(cell) for cell in records[0][1]]
     columns = [name for name in header if name]
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
-        raise UsageError(f"{path} has the column {some(twice)} twice. Rename or remove one.")
+        raise UsageError(f"{path} has the column {first_few(twice)} twice. Rename or remove one.")
     rows = {}
     for line, cells in records[1:]:
         if any(cells[len(header) :]):
@@ -144,7 +144,7 @@ def _case(row: Row, line: int, images: list[str], kept: list[str], path: str) ->
         patient=row.get("patient") or None,
         fold=_fold(row.get("fold", ""), line, path),
         covariates={name: row[name] for name in kept},
-        fault=lacking(some(empty), f"Fill the cell on line {line}.", path) if empty else None,
+        fault=lacking(first_few(empty), f"Fill the cell on line {line}.", path) if empty else None,
     )
 
 

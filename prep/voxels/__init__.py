@@ -1,1 +1,1 @@
-"""Step 4: a loaded case becomes the voxels that the network sees, and its answer goes back."""
+"""A loaded case becomes the voxels that the network sees, and its answer goes back."""

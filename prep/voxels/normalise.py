@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from prep.planning.plan import Channel
+from prep.plan import Channel
 
 
 def normalise(voxels: list[np.ndarray], channels: Sequence[Channel]) -> None:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prep.findings import BadCase, counted, times
+from prep.findings import BadCase, counted, sizes_text
 from prep.limits import check_size
-from prep.planning.plan import Plan
+from prep.loading.load import LoadedCase
+from prep.plan import Plan
 from prep.scans.grid import Grid, Shape, Spacing
-from prep.scans.load import LoadedCase
 from prep.voxels.normalise import normalise
 from prep.voxels.resample import (
     coarse_axis,
@@ -50,7 +50,8 @@ def planned_shape(cropped: Sequence[int], spacing_mm: Spacing, channels: int, pl
     """The stored shape of a case, if the plan can take it."""
     check_channels(channels, plan)
     shape = resampled_shape(cropped, spacing_mm, plan.spacing_mm)
-    subject = f"resampling from {times(spacing_mm)} mm to {times(plan.spacing_mm)} mm would give"
+    old, new = sizes_text(spacing_mm), sizes_text(plan.spacing_mm)
+    subject = f"resampling from {old} mm to {new} mm would give"
     check_size(shape, channels, subject, "Check the spacing and units in the header.", "")
     return shape
 

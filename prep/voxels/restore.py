@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from prep.planning.plan import Plan
+from prep.plan import Plan
 from prep.scans.grid import Box, Grid, Shape
 from prep.voxels.resample import coarse_axis, resample_planes
 

@@ -1,5 +1,5 @@
 """Benchmark programs. They run TensorFlow as the commands do."""
 
-from train.startup import prefer_onednn
+from train.backend.startup import prefer_onednn
 
 prefer_onednn()

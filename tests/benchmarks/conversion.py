@@ -16,8 +16,8 @@ import nibabel
 import numpy as np
 from scipy import ndimage
 
+from prep.manifest import read_manifest
 from prep.records.dataset import read_shard
-from prep.records.manifest import read_manifest
 from prep.scans.formats import open_scan
 from prep.storage import Storage
 from tests.benchmarks.measure import make_brain, run_measured

@@ -17,12 +17,12 @@ import tensorflow as tf
 from prep.machine import reuse_freed_memory
 from prep.records.example import encode_example
 from prep.records.tfrecord import write_records
-from train.device import find_device
+from train.backend.device import find_device
+from train.backend.step import Trainer
+from train.config.settings import Augmentation, Requested
 from train.fit.run import new_config
-from train.fit.step import Trainer
 from train.inputs.data import Data, open_data
 from train.inputs.supply import Shards
-from train.settings import Augmentation, Settings
 
 PATCH, POOL_MB, BATCH = (128, 128, 128), 600, 2
 
@@ -36,7 +36,7 @@ def rate(batches, seconds):
 
 
 def brain_batches(data, **settings):
-    requested = Settings(
+    requested = Requested(
         fold="all", steps=1, patch=PATCH, batch_size=BATCH, filters=1, pool_mb=POOL_MB, **settings
     )
     supply = Shards(data, requested.fold)
@@ -77,7 +77,7 @@ def record_for_each_patch(batches, folder):
 
 
 def share_spent_waiting(data, steps=60):
-    config = new_config(Shards(data, 0), Settings(steps=steps), find_device())
+    config = new_config(Shards(data, 0), Requested(steps=steps), find_device())
     trainer, batches = Trainer(config, find_device()), iter(Shards(data, 0).batches(config))
     float(trainer.step([next(batches)], 1e-4))
     waited, started = 0.0, time.monotonic()

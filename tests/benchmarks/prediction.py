@@ -42,7 +42,7 @@ print(f"{sum(one.numel() for one in network.parameters()):,} parameters, {plan['
 RESTORE = f"""
 import sys, numpy as np
 from prep.machine import reuse_freed_memory
-from prep.planning.plan import read_plan
+from prep.plan import read_plan
 from prep.scans.grid import Grid, whole
 from prep.storage import Storage
 from prep.voxels.restore import Planes, restore

@@ -8,14 +8,14 @@ import keras
 import numpy as np
 
 from prep.machine import reuse_freed_memory
-from prep.planning.plan import Channel, Cohort, Label, Network, Plan, Suggested
+from prep.plan import Channel, Cohort, Label, Network, Plan, Suggested
 from tests.benchmarks.step import BATCH, measure
-from train.model.augment import Augmenter
+from train.augment.augmenter import Augmenter
+from train.config.run_folder import RunConfig
+from train.config.settings import Augmentation, Requested
 from train.model.loss import sample_losses
 from train.model.optimiser import optimiser_of
 from train.model.weights import model_of
-from train.run_folder import RunConfig
-from train.settings import Augmentation, Settings
 
 
 def config_of(task, on_gpu):
@@ -34,7 +34,7 @@ def config_of(task, on_gpu):
         Cohort(1, patch, spacing, spacing, ()),
     )
     precision = ("mixed_float16" if on_gpu else "mixed_bfloat16") if task["mixed"] else "float32"
-    settings = Settings(
+    settings = Requested(
         precision=precision,
         patch=patch,
         batch_size=BATCH,
@@ -45,23 +45,24 @@ def config_of(task, on_gpu):
         learning_rate=1e-3,
         weight_decay=0.05,
         mirror_axes=(0, 1, 2),
+        regions={},
     )
     return RunConfig(1, settings, settings, plan, "")
 
 
 def batch_and_augmentation(task, config):
     augmenter = Augmenter(
-        config.settings.augmentation, config.patch, (1, 1, 1), task["channels"], (0, 1, 2)
+        config.settings.augmentation, config.settings.patch, (1, 1, 1), task["channels"], (0, 1, 2)
     )
     window, random = (
-        augmenter.reach if task["augmented"] else config.patch,
+        augmenter.reach if task["augmented"] else config.settings.patch,
         np.random.default_rng(0),
     )
     image = random.standard_normal((BATCH, *window, task["channels"]), np.float32).astype(
         np.float16
     )
     label = (np.abs(image[..., 0]) % task["classes"]).astype(np.uint8)
-    offset = np.tile(np.subtract(window, config.patch) // 2, (BATCH, 1)).astype(np.int32)
+    offset = np.tile(np.subtract(window, config.settings.patch) // 2, (BATCH, 1)).astype(np.int32)
     batch = (image, label, offset), random.random((BATCH, augmenter.random_count), np.float32)
 
     def unchanged(image, label, *_):
@@ -78,8 +79,8 @@ def batch_and_augmentation(task, config):
 def on_tensorflow(task):
     import tensorflow as tf
 
-    from train.device import find_device
-    from train.fit.step import Trainer
+    from train.backend.device import find_device
+    from train.backend.step import Trainer
 
     device = find_device()
     config = config_of(task, device.is_gpu)

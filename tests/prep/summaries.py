@@ -1,13 +1,13 @@
 """Surveys of cases that never existed, for the steps that need no voxels."""
 
-from prep.planning.cache import Surveyed
-from prep.planning.plan import Intensities
-from prep.planning.survey import Summary
+from prep.plan import Intensities
 from prep.sources.case import Case
+from prep.survey.cache import Surveyed
+from prep.survey.measure import CaseSummary
 
 
 def summary(spacing=(1, 1, 1), shape=(40, 40, 40), labels=(), digest=""):
-    return Summary(
+    return CaseSummary(
         shape, shape, spacing, 0.001, 0.0, (Intensities(0, 50, 100),), labels, digest, digest
     )
 

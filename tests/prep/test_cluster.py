@@ -22,8 +22,8 @@ import prep
 from pipelines.dataflow import __main__ as launcher
 from pipelines.dataflow import template
 from prep import machine
+from prep.assign.shards import Member, _balanced
 from prep.job import graph
-from prep.planning.shards import Member, _balanced
 from prep.records import tfrecord
 from prep.scans import streams
 from tests.helpers import add_case, cohort, convert, read_json, volumes, write_csv
@@ -190,7 +190,7 @@ def test_no_voxels_pass_between_steps(tmp_path, monkeypatch):
 
 
 def test_histograms_merge_alike_in_any_order_and_grouping():
-    from prep.planning.intensities import BINS, histogram_of
+    from prep.survey.intensities import BINS, histogram_of
 
     random, merge = np.random.default_rng(0), graph._MergeHistograms()
     parts = [((1, 0, True), histogram_of(random.normal(n, 300, 999))) for n in range(40)]

@@ -67,7 +67,7 @@ def test_all_48_orientations_give_one_record_and_masks_go_back(tmp_path, affine)
 
 
 def test_the_48_real_orientations_give_one_record(real_data):
-    from prep.scans.load import open_case
+    from prep.loading.load import open_case
 
     cases = [
         open_case([str(path)]).load()

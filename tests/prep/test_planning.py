@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prep.assign.folds import assign_folds
 from prep.planning.derive import choose_spacing
-from prep.planning.folds import assign_folds
-from prep.planning.intensities import BINS, histogram_of, window_of
-from prep.planning.network import design_network, fit_patch, suggest_batch_size, total_stride
+from prep.planning.network import design_network, shrink_patch, suggest_batch_size, total_stride
 from prep.planning.sides import sided_pairs
-from prep.planning.survey import LabelSummary
 from prep.sources.splits import TRAIN_ONLY, Splits
+from prep.survey.intensities import BINS, histogram_of, window_of
+from prep.survey.measure import LabelSummary
 from tests.prep.summaries import summary, surveyed
 
 
@@ -20,7 +20,7 @@ from tests.prep.summaries import summary, surveyed
     [((36, 50, 35), 260, (40, 56, 40), 9, 4), ((138, 170, 138), 484, (128, 128, 128), 2, 6)],
 )
 def test_the_suggestion_matches_nnunets_published_plans(shape, cases, patch, batch, stages):
-    assert fit_patch(shape, (1, 1, 1), 128**3) == patch
+    assert shrink_patch(shape, (1, 1, 1), 128**3) == patch
     assert suggest_batch_size(patch, cases * np.prod(shape)) == batch
     assert len(design_network(patch, (1, 1, 1)).strides) == stages
 
@@ -34,7 +34,7 @@ def test_a_coarse_axis_waits_for_the_others():
 
 @given(st.tuples(*[st.integers(1, 600)] * 3), st.tuples(*[st.floats(0.3, 8)] * 3))
 def test_a_patch_fits_its_budget_and_its_network(shape, spacing):
-    patch = fit_patch(shape, spacing, 128**3)
+    patch = shrink_patch(shape, spacing, 128**3)
     assert np.prod(patch) <= 128**3
     assert not np.mod(patch, total_stride(design_network(patch, spacing))).any()
 

@@ -1,11 +1,11 @@
 import numpy as np
 
+from prep.assign.decide import SettledEarlier, decide
 from prep.findings import Finding
-from prep.planning.decide import Standing, decide
-from prep.planning.survey import LabelSummary
+from prep.pictures import case_thumbnail, colour, three_views
 from prep.report.page import render_report
-from prep.report.pictures import case_thumbnail, colour, three_views
 from prep.sources.case import Description
+from prep.survey.measure import LabelSummary
 from tests.helpers import add_case, cohort, convert, findings, volumes
 from tests.prep.summaries import surveyed
 
@@ -43,7 +43,7 @@ def test_the_page_stays_small_at_50000_cases(tmp_path, page):
         surveyed(f"c{n}", labels=(LabelSummary(1, 100 + n, (0.5, 0.5, 0.5)),), findings=warning)
         for n in range(50_000)
     ]
-    decision = decide(cases, {}, Description("CSV"), Standing())
+    decision = decide(cases, {}, Description("CSV"), SettledEarlier())
     thumbnail = case_thumbnail(*volumes(), (0, 1), (1, 1, 1))
     content = render_report(
         decision, decision.findings, Description("CSV"), lambda _: thumbnail, converted=True

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from prep.planning.fit import unlike_plan
+from prep.audit.unlike_plan import unlike_plan
 from prep.scans.formats import open_scan
 from prep.scans.write import mask_image
 from tests.helpers import (

@@ -6,11 +6,11 @@ import numpy as np
 
 import train.cli
 from tests.helpers import read_json
-from train.device import find_device
+from train.backend.device import find_device
+from train.config.settings import Requested
 from train.fit.run import new_config
 from train.inputs.data import open_data
 from train.inputs.supply import Shards
-from train.settings import Settings
 
 TINY = ("--filters", 4, "--patch", "14,12,10")
 
@@ -36,7 +36,7 @@ def predict(run, source, output, *flags):
 
 def configured(data, device=None, **settings):
     opened = open_data(str(data))
-    requested = Settings(
+    requested = Requested(
         **({"steps": 10, "filters": 4, "patch": (12, 12, 6), "precision": "float32"} | settings)
     )
     return opened, new_config(Shards(opened, requested.fold), requested, device or find_device())

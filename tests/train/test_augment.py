@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from train.fusion import compiled
-from train.model.augment import Augmenter
-from train.settings import Augmentation
-from train.targets import UNLABELLED
+from train.augment.augmenter import Augmenter
+from train.backend.fusion import compiled
+from train.config.settings import Augmentation
+from train.config.targets import UNLABELLED
 
 KINDS = (
     "rotate",

@@ -9,15 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep import UsageError
-from prep.planning.network import design_network, fit_patch
-from prep.planning.plan import Channel, Cohort, Label, Plan, Suggested
-from train.device import Device, find_device
-from train.fit.choices import settle
-from train.fit.cost import _weights, work_per_second
-from train.fit.timing import fit_validation, overrun_note
+from prep.plan import Channel, Cohort, Label, Plan, Suggested
+from prep.planning.network import design_network, shrink_patch
+from prep.storage import Storage
+from train.backend.device import Device, find_device
+from train.config.run_folder import RunConfig
+from train.config.settings import AUGMENTATIONS, Requested, read_settings
 from train.model.unet import unet
-from train.run_folder import RunConfig
-from train.settings import AUGMENTATIONS, Settings, read_settings
+from train.sizing.choices import settle
+from train.sizing.cost import _weights, work_per_second
+from train.sizing.timing import overrun_note, reserve_validation
 
 CPU = Device("CPU", ("/device:CPU:0",), False, 20 * 10**9, "mixed_bfloat16")
 GPU = Device("GPU", ("/device:GPU:0",), True, 80 * 10**9, "mixed_float16")
@@ -25,7 +26,7 @@ SPEEDS = {CPU: 6e10, GPU: 2e13}
 
 
 def plan_of(shape, spacing=(1, 1, 1), cases=200, batch_size=2):
-    patch = fit_patch(shape, spacing, 128**3)
+    patch = shrink_patch(shape, spacing, 128**3)
     return Plan(
         1,
         spacing,
@@ -41,7 +42,7 @@ SMALL, THICK = plan_of((40, 56, 40), batch_size=9), plan_of((512, 512, 90), (0.8
 
 def chosen(plan, device=CPU, speed=None, init=None, **settings):
     speed = speed or SPEEDS[GPU if device.is_gpu else CPU]
-    return settle(Settings(**settings), plan, device, init, speed=lambda *_: speed)
+    return settle(Requested(**settings), plan, device, init, speed=lambda *_: speed)
 
 
 def voxels(settings):
@@ -114,7 +115,7 @@ def test_with_no_budget_one_is_chosen_and_stated():
 def test_steps_and_settled_settings_never_ask_the_clock():
     settled = msgspec.structs.replace(chosen(THICK, minutes=5)[0], pace=(7,) * 50)
     assert settle(settled, THICK, CPU, speed=None)[0] == settled
-    assert settle(Settings(steps=10), THICK, CPU, speed=None)[0].network.light
+    assert settle(Requested(steps=10), THICK, CPU, speed=None)[0].network.light
 
 
 def test_fine_tuning_keeps_the_network_whatever_the_budget():
@@ -153,15 +154,15 @@ def test_a_short_fine_tuning_takes_a_patch_that_suits_the_inherited_stride():
 
 
 def test_validation_is_cut_only_at_the_start_and_a_missed_budget_is_said():
-    settings, cases = Settings(minutes=10), [5.0] * 20
-    assert fit_validation(settings, cases, 10)[0] == settings
-    assert fit_validation(settings, cases * 5, 10)[0].validate_cases == 39
-    assert fit_validation(settings, cases, 480, resumed=True)[0] == settings
-    assert "cannot end within 10 minutes" in fit_validation(settings, cases, 599)[2][-1]
+    settings, cases = Requested(minutes=10), [5.0] * 20
+    assert reserve_validation(settings, cases, 10)[0] == settings
+    assert reserve_validation(settings, cases * 5, 10)[0].validate_cases == 39
+    assert reserve_validation(settings, cases, 480, resumed=True)[0] == settings
+    assert "cannot end within 10 minutes" in reserve_validation(settings, cases, 599)[2][-1]
     assert overrun_note(settings, 620) is None and "11.0 minutes" in overrun_note(settings, 660)
 
 
 def test_a_budget_flag_keeps_the_other_settings_of_a_config(tmp_path):
     (tmp_path / "config.json").write_text('{"steps": 5, "monitor_checks": 100}')
-    settings = read_settings(str(tmp_path / "config.json"), {"minutes": 60})
-    assert settings == Settings(minutes=60, monitor_checks=100)
+    settings = read_settings(Storage(), str(tmp_path / "config.json"), {"minutes": 60})
+    assert settings == Requested(minutes=60, monitor_checks=100)

@@ -12,9 +12,9 @@ from prep.findings import BadCase
 from prep.storage import Storage
 from tests.helpers import add_case, convert, read_json, records, volumes, write_csv
 from tests.train.runs import TINY, predict, run_train
-from train.covariates import covariate_warnings, encode, fit_encoding
+from train.config.covariates import covariate_warnings, encode, learn_encoding
+from train.config.run_folder import read_config
 from train.inputs.data import open_data
-from train.run_folder import read_config
 
 ROWS = [
     {"age": "40", "site": "Bern", "sex": "1"},
@@ -24,7 +24,9 @@ ROWS = [
 
 
 def test_numbers_categories_and_crosses_solved_by_hand():
-    encoding = fit_encoding(["Age", "site", "site*sex:category", "age*site"], ROWS, [{"age": "99"}])
+    encoding = learn_encoding(
+        ["Age", "site", "site*sex:category", "age*site"], ROWS, [{"age": "99"}]
+    )
     row = {"age": "70", "site": "\N{FULLWIDTH LATIN CAPITAL LETTER B}ERN", "sex": "2"}
     assert encode(encoding, row).tolist() == [2, 1, 0, 0, 1, 0, 2, 0]
     assert not covariate_warnings(encoding, row)
@@ -50,7 +52,7 @@ def test_numbers_categories_and_crosses_solved_by_hand():
 )
 def test_unusable_columns_are_refused(term, rows, message):
     with pytest.raises(UsageError, match=message):
-        fit_encoding([term], rows)
+        learn_encoding([term], rows)
 
 
 @pytest.fixture(scope="module")

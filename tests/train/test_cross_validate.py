@@ -6,13 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 import train.cli
-from prep.planning.plan import Label
+from prep.plan import Label
 from tests.helpers import cohort, convert, read_csv, read_json, save, volumes
 from tests.train.runs import TINY, predict
+from train.config.targets import Targets
 from train.cross_validate.choose import choose_clean_up
 from train.inputs.data import open_data
 from train.predict.clean_up import Rule, cleaned
-from train.targets import Targets
 
 LABELS = (Label(0, "background"), Label(3, "organ"), Label(5, "lesions"))
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from prep.planning.plan import Label
+from prep.plan import Label
+from train.config.targets import UNLABELLED, Targets
 from train.score.dice import confusion_matrix, score_case, summarise
-from train.targets import UNLABELLED, Targets
 
 
 def test_a_miss_scores_zero_and_an_absent_label_is_left_out():

@@ -15,13 +15,13 @@ from PIL import Image
 from scipy import ndimage
 
 import train.cli
-from prep.report.pictures import colour
+from prep.pictures import colour
 from prep.scans.grid import Grid
-from prep.scans.masks import Mask
+from prep.structures.masks import Mask
 from tests.helpers import AFFINE, ORIENTATIONS, read_csv, read_json, save, volumes, write_csv
 from train.evaluate.means import Resampled
-from train.evaluate.measures import AVERAGED, Shapes, measure
-from train.score.runs import runs_of
+from train.score.measures import AVERAGED, Shapes, measure
+from train.score.run_lengths import runs_of
 
 SPACING = (1.0, 1.25, 2.0)
 classes = st.integers(0, 2)

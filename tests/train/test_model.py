@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from prep.planning.network import design_network
 from train import DiceCrossEntropy
-from train.convolution import take_gradients_by_planes
-from train.fusion import _norm_activate
+from train.backend.convolution import take_gradients_by_planes
+from train.backend.fusion import _norm_activate
 from train.model.layers import norm_activate
 from train.model.loss import sample_losses, supervised_losses
 from train.model.unet import unet, with_deep_supervision

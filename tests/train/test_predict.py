@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 from scipy.special import softmax
 
 from prep import UsageError
-from prep.planning.plan import Label
+from prep.plan import Label
 from prep.scans.grid import Grid, whole
 from prep.storage import Storage
 from tests.helpers import (
@@ -25,12 +25,12 @@ from tests.helpers import (
 )
 from tests.train.runs import predict, variant
 from train import Segmenter, load_model
-from train.covariates import Term
-from train.device import find_device
+from train.backend.device import find_device
+from train.config.covariates import Term
+from train.config.run_folder import read_config
 from train.model.weights import get_weights, model_of, set_weights
 from train.predict.predictor import Predictor
 from train.predict.windows import slide
-from train.run_folder import read_config
 
 
 def voxels(path):
@@ -252,8 +252,8 @@ def test_an_ensemble_averages_logits_whatever_the_patches_and_the_number_of_clas
                 )
                 yield (plain + flipped[::-1]) / 2
 
-        assert config.mirror_axes == (0,)
-        return np.stack(list(slide(image, config.patch, 0, mirrored)))
+        assert config.settings.mirror_axes == (0,)
+        return np.stack(list(slide(image, config.settings.patch, 0, mirrored)))
 
     expected = softmax(np.mean(list(map(logits, configs, weights)), axis=0), axis=-1)
     np.testing.assert_allclose(found, expected, atol=1e-3)

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import add_case, command, convert, read_json, save, volumes
 from tests.train.runs import TINY, assert_same_weights, predict, run_train, weights
-from train.fit.step import Trainer
+from train.backend.step import Trainer
 
 FLAGS = (*TINY, "--steps", 150, "--precision", "float32", "--learning-rate", 0.01)
 
@@ -111,9 +111,9 @@ def test_changed_data_never_resumes(finished, tmp_path, capsys):
 def test_a_timed_bfloat16_run_is_repeated_by_its_config(data, tmp_path, capsys, monkeypatch):
     # A clock that ticks on being read, so that the test does not depend on the machine's speed.
     ticks = iter(np.arange(0, 1e4, 0.1).tolist())
-    for module in ("run", "timing"):
+    for module in ("fit.run", "sizing.timing"):
         monkeypatch.setattr(
-            f"train.fit.{module}.time", type("Clock", (), {"monotonic": lambda: next(ticks)})
+            f"train.{module}.time", type("Clock", (), {"monotonic": lambda: next(ticks)})
         )
     monkeypatch.setattr("train.cli.time", type("Clock", (), {"monotonic": lambda: 0.0}))
     assert (

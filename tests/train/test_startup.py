@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from train.startup import prefer_onednn
+from train.backend.startup import prefer_onednn
 
 PROGRAM = """
-from train.startup import load_tensorflow
+from train.backend.startup import load_tensorflow
 load_tensorflow()
 from tensorflow.python.util import _pywrap_util_port
 print(_pywrap_util_port.IsMklEnabled())

@@ -13,16 +13,17 @@ import pytest
 import tensorflow as tf
 
 from prep import UsageError
-from prep.planning.plan import Channel, Label
+from prep.plan import Channel, Label
+from prep.storage import Storage
 from tests.benchmarks import step as step_benchmark
 from tests.train.runs import assert_same_weights, batches_of, configured
-from train.device import find_device, warn_of_unusable_card
+from train.backend.device import find_device, warn_of_unusable_card
+from train.backend.step import Trainer
+from train.config.settings import Requested, read_settings
 from train.fit.schedule import Schedule
-from train.fit.step import Trainer
-from train.fit.timing import fit_validation, size_monitor
 from train.model.optimiser import Muon, orthogonalised
 from train.model.weights import get_weights, model_of, transferred
-from train.settings import Settings, read_settings
+from train.sizing.timing import reserve_validation, size_monitor
 
 
 def trained(data, device, steps=3, **settings):
@@ -108,14 +109,14 @@ def test_a_spent_budget_still_takes_one_step():
 
 
 def test_validation_is_bounded_by_the_budget():
-    settings, reserve, notes = fit_validation(Settings(minutes=10), [50] * 20, spent=20)
+    settings, reserve, notes = reserve_validation(Requested(minutes=10), [50] * 20, spent=20)
     assert (settings.validate_cases, reserve) == (3, 152) and "only 3 will be" in notes[0]
     assert (
         "cannot end within"
-        in fit_validation(Settings(minutes=1, validate_cases=5), [50] * 20, spent=20)[2][0]
+        in reserve_validation(Requested(minutes=1, validate_cases=5), [50] * 20, spent=20)[2][0]
     )
     for steps in (10, 100, 100_000):
-        monitored = size_monitor(Settings(batch_size=2), steps)
+        monitored = size_monitor(Requested(batch_size=2), steps)
         assert monitored.monitor_checks * monitored.monitor_patches <= 0.1 * 2 * steps
 
 
@@ -193,7 +194,7 @@ def test_fine_tuning_matches_as_many_channels_by_name_too(data):
 def test_a_config_file_gives_any_setting_and_flags_come_first(tmp_path):
     path = tmp_path / "settings.json"
     path.write_text('{"minutes": 5, "seed": 3, "augmentation": {"rotate": 0}}')
-    settings = read_settings(str(path), {"steps": 7})
+    settings = read_settings(Storage(), str(path), {"steps": 7})
     assert (settings.steps, settings.minutes, settings.seed, settings.augmentation.rotate) == (
         7,
         None,
@@ -202,4 +203,4 @@ def test_a_config_file_gives_any_setting_and_flags_come_first(tmp_path):
     )
     path.write_text('{"augmentation": {"rotation": 0}}')
     with pytest.raises(UsageError, match="unknown field `rotation`"):
-        read_settings(str(path), {})
+        read_settings(Storage(), str(path), {})

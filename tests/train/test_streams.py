@@ -13,7 +13,7 @@ import prep
 import train
 from tests.helpers import AFFINE, add_case, assert_same_record, convert, records, volumes
 from tests.train.runs import TINY, predict, run_train
-from train.fit.step import Trainer
+from train.backend.step import Trainer
 
 SETTINGS = {"patch": (8, 8, 8), "filters": 2, "batch_size": 2, "precision": "float32"}
 

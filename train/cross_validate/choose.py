@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from prep.planning.plan import Plan
+from prep.plan import Plan
+from train.config.targets import UNLABELLED, Targets
 from train.predict.clean_up import Rule
-from train.score.runs import runs_of
-from train.targets import UNLABELLED, Targets
+from train.score.run_lengths import runs_of
 
 # A smaller gain is as likely to be chance, and dropping a true lesion is never free.
 _LEAST_GAIN = 0.0005

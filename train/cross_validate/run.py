@@ -13,27 +13,27 @@ from isal import igzip
 from prep.console import progress_bar
 from prep.findings import UsageError, counted
 from prep.records.record import Record
-from prep.scans.masks import read_mask
 from prep.scans.write import mask_file_name
 from prep.storage import exclusive, write_json
+from prep.structures.masks import read_mask
+from train.config.run_folder import CONFIG_FILE, FORMAT_VERSION, METRICS_FILE, read_config
+from train.config.settings import Requested
+from train.config.targets import Targets
 from train.cross_validate.choose import choose_clean_up
 from train.fit.run import train
+from train.fit.validation import read_scores
 from train.inputs.data import Data, case_count
 from train.inputs.supply import Shards
 from train.predict.clean_up import Rule, cleaned
 from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, ENSEMBLE_FILE, EnsembleFile
-from train.run_folder import CONFIG_FILE, FORMAT_VERSION, METRICS_FILE, read_config
 from train.score.dice import Scores, dice_text, score_record, summarise
-from train.score.validation import read_scores
-from train.settings import Settings
-from train.targets import Targets
 
 _MASKS_FOLDER = "held-out"
 # The rest of `--minutes` is for pooling.
 _FOR_FOLDS = 0.98
 
 
-def cross_validate(data: Data, output: str, requested: Settings, started: float) -> None:
+def cross_validate(data: Data, output: str, requested: Requested, started: float) -> None:
     storage, masks = data.storage, os.path.join(output, _MASKS_FOLDER)
     folds = [fold for fold in range(data.manifest.folds) if data.held_out(fold)]
     if len(folds) < 2:

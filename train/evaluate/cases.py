@@ -8,20 +8,20 @@ import msgspec
 import numpy as np
 
 from prep import machine
-from prep.findings import BadCase, Finding, some
+from prep.findings import BadCase, Finding, first_few
 from prep.scans.formats import open_scan
 from prep.scans.grid import Grid
-from prep.scans.masks import Mask
 from prep.sources.case import Labels
-from train.evaluate.measures import Measures, Shapes, Structure, measure, worst
+from prep.structures.masks import Mask
 from train.evaluate.pairs import Pair, Request, load_mask
+from train.score.measures import Measures, Shapes, Structure, measure, worst
 
 # A mask as float64, both masks as classes, and the copies in which borders are sought.
 _BYTES_PER_VOXEL = 14
 _MISSING = "Predict it. If it was never meant to be, pass --only-predicted."
 
 
-class Side(NamedTuple):
+class PredictionScores(NamedTuple):
     """One prediction's scores by structure. `absent` stands for those that it has no entry for."""
 
     measures: dict[int | str, Measures]
@@ -35,7 +35,7 @@ class Scored(NamedTuple):
     """`sides` has an entry for each folder, or none if the truth is unusable."""
 
     pair: Pair
-    sides: list[Side]
+    sides: list[PredictionScores]
     findings: list[Finding]
 
     @property
@@ -81,7 +81,7 @@ def score_pair(pair: Pair, labels: Labels, request: Request) -> Scored:
                 forget_ignored(predicted, truth, labels)
                 values = (*truth.values, *predicted.values)
                 measures = _measures(shapes, Shapes(predicted), values, labels, grid, request)
-                sides.append(Side(measures, absent))
+                sides.append(PredictionScores(measures, absent))
     except BadCase as error:
         cause = f"{error.finding.cause}, so the case is left out"
         return Scored(pair, [], [msgspec.structs.replace(error.finding, cause=cause)])
@@ -117,5 +117,5 @@ def _measures(
 
 def _undeclared(mask: Mask, labels: Labels, path: str) -> list[Finding]:
     extra = sorted(set(mask.values) - {*labels.names, labels.ignore}) if labels.names else []
-    cause = f"the mask holds undeclared values, which count as background: {some(extra)}"
+    cause = f"the mask holds undeclared values, which count as background: {first_few(extra)}"
     return [Finding("mask-values", cause, "Declare them with --labels.", path)] if extra else []

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from prep.findings import BadCase, Finding, UsageError, counted, some
+from prep.findings import BadCase, Finding, UsageError, counted, first_few
+from prep.loading.load import faults_as_bad_case, open_case
 from prep.scans import files
 from prep.scans.align import place
 from prep.scans.formats import open_scan
 from prep.scans.grid import Grid
-from prep.scans.load import faults_as_bad_case, open_case
-from prep.scans.masks import Mask
 from prep.scans.write import mask_file_name
 from prep.sources.case import Case, Description, Labels, ListingOptions, Source
 from prep.sources.dataset_json import read_labels_file
 from prep.sources.listing import list_source
 from prep.sources.paired import image_folder, scans_in
 from prep.storage import Storage
+from prep.structures.masks import Mask
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,12 @@ def find_pairs(storage: Storage, request: Request) -> Pairs:
         unused = [name for name, path in masks.items() if path not in used]
         if len(unused) == len(masks):
             raise UsageError(
-                f"{folder} holds {some(unused, 3)}, but the cases of {request.truth} are "
-                f"{some((pair.case.id for pair in pairs), 3)}. Name each mask after its case."
+                f"{folder} holds {first_few(unused, 3)}, but the cases of {request.truth} are "
+                f"{first_few((pair.case.id for pair in pairs), 3)}. Name each mask after its case."
             )
         if unused:
-            cause = (
-                f"{counted(len(unused), 'prediction')} with no truth, not scored: {some(unused)}"
-            )
+            count = counted(len(unused), "prediction")
+            cause = f"{count} with no truth, not scored: {first_few(unused)}"
             warnings.append(Finding("no-truth", cause, "Check their names.", folder))
     if request.only_predicted:
         pairs = [pair for pair in pairs if any(pair.predictions)]
@@ -149,7 +148,7 @@ def _require_equal_grids(pairs: list[Pair], align: bool) -> None:
     if unequal:
         raise UsageError(
             f"the grids of prediction and truth differ in {counted(len(unequal), 'case')}: "
-            f"{some((id for id, _ in unequal), 20)}. {unequal[0][1]}. Write each prediction on its "
-            "scan's grid"
+            f"{first_few((id for id, _ in unequal), 20)}. {unequal[0][1]}. Write each prediction "
+            "on its scan's grid"
             + ("." if align else ", or pass --align to resample it by world position.")
         )

@@ -8,20 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from prep import machine
+from prep.ahead import ahead
 from prep.findings import BadCase, Finding
-from prep.report.pictures import busiest_point, colour, jpeg_of, three_views
+from prep.loading.load import faults_as_bad_case
+from prep.pictures import busiest_point, colour, jpeg_of, three_views
 from prep.report.text import html_text
 from prep.scans.align import place
 from prep.scans.formats import open_scan
 from prep.scans.grid import Box, Grid, Shape, as_shape, bounding_box, whole
-from prep.scans.load import faults_as_bad_case
-from prep.scans.masks import Mask
 from prep.sources.case import Labels
-from train.ahead import ahead
+from prep.structures.masks import Mask
 from train.evaluate.cases import Scored, forget_ignored
-from train.evaluate.measures import AVERAGED, Structure
 from train.evaluate.pairs import Request, load_mask
-from train.evaluate.summary import Summary
+from train.evaluate.summary import FolderScores
+from train.score.measures import AVERAGED, Structure
 
 _PICTURES, _FINDINGS, _PIXELS = 24, 200, 256
 # As values for `colour`: the truth is green, the first prediction red and the second yellow.
@@ -38,7 +38,7 @@ class Ranked(NamedTuple):
 
 def render_report(
     request: Request,
-    summaries: Sequence[Summary],
+    summaries: Sequence[FolderScores],
     scored: Sequence[Scored],
     structures: Sequence[Structure],
     labels: Labels,

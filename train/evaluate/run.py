@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from prep import machine
+from prep.ahead import ahead
 from prep.console import print_findings, progress_bar
 from prep.findings import UsageError, counted
-from prep.planning.plan import PLAN_FILE
+from prep.plan import PLAN_FILE
 from prep.report.text import FINDINGS_FILE, csv_text, findings_csv
 from prep.storage import Storage, write_json
-from train.ahead import ahead
 from train.evaluate.cases import Scored, score_pair, structures_of
 from train.evaluate.means import Estimate
-from train.evaluate.measures import Measures, Structure
 from train.evaluate.pairs import Request, find_pairs
 from train.evaluate.report import number, render_report
-from train.evaluate.summary import Summary, summarise
+from train.evaluate.summary import FolderScores, summarise
+from train.score.measures import Measures, Structure
 
 _FORMAT_VERSION = 1
 
@@ -84,7 +84,7 @@ def _case_rows(
                 yield one.pair.case.id, label, structure.name, *cells, not side.absent, folder
 
 
-def _mean_rows(summaries: Sequence[Summary]) -> Iterator[Sequence[object]]:
+def _mean_rows(summaries: Sequence[FolderScores]) -> Iterator[Sequence[object]]:
     yield "name", "metric", *Estimate.__struct_fields__, "predictions"
     for summary in summaries:
         for row in summary.rows:
@@ -92,7 +92,7 @@ def _mean_rows(summaries: Sequence[Summary]) -> Iterator[Sequence[object]]:
                 yield row.name, metric, *msgspec.structs.astuple(estimate), summary.predictions
 
 
-def _print(summaries: Sequence[Summary]) -> None:
+def _print(summaries: Sequence[FolderScores]) -> None:
     for summary in summaries:
         print(f"{summary.predictions}:")
         for row in summary.rows:

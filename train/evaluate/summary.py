@@ -8,7 +8,7 @@ import numpy as np
 
 from train.evaluate.cases import Scored
 from train.evaluate.means import Estimate, Resampled
-from train.evaluate.measures import AVERAGED, Measures, Structure
+from train.score.measures import AVERAGED, Measures, Structure
 
 
 class Lesions(msgspec.Struct, frozen=True):
@@ -36,7 +36,7 @@ class CaseMeasures(msgspec.Struct, frozen=True):
     regions: dict[str, Measures | None]
 
 
-class Summary(msgspec.Struct, frozen=True):
+class FolderScores(msgspec.Struct, frozen=True):
     """Of one folder, or the first minus the second. `overall` is the mean of the labels' means."""
 
     predictions: str
@@ -53,7 +53,7 @@ class Summary(msgspec.Struct, frozen=True):
 
 def summarise(
     scored: Sequence[Scored], structures: Sequence[Structure], folders: Sequence[str]
-) -> list[Summary]:
+) -> list[FolderScores]:
     """One for each folder and, with two, a third for their difference."""
     patients = [one.patient for one in scored]
     labels = sum(isinstance(structure.key, int) for structure in structures)
@@ -103,11 +103,11 @@ def _summary(
     minus: Resampled | None,
     lesions: np.ndarray,
     cases: tuple[CaseMeasures, ...],
-) -> Summary:
+) -> FolderScores:
     rows = []
     for row, name in enumerate([*(structure.name for structure in structures), "mean of labels"]):
         means = {key: resampled.estimate(row, n, minus) for n, key in enumerate(AVERAGED)}
         dice = means["dice"]
         rows.append(Means(name, dice.mean, dice.count, means, Lesions(*lesions[row].tolist())))
     overall = rows.pop()
-    return Summary(title, overall.mean_dice, overall, *_by_kind(structures, rows), cases)
+    return FolderScores(title, overall.mean_dice, overall, *_by_kind(structures, rows), cases)

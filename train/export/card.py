@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from prep.findings import counted, times
-from prep.planning.plan import Channel
+from prep.findings import counted, sizes_text
+from prep.plan import Channel
 from prep.storage import Storage, read_json
-from train.covariates import columns_of
+from train.config.covariates import columns_of
+from train.config.run_folder import METRICS_FILE
 from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, Ensemble
-from train.run_folder import METRICS_FILE
 from train.score.dice import Scores, dice_text
 
 _NORMALISATIONS = {
@@ -33,8 +33,10 @@ def covariate_columns(ensemble: Ensemble) -> dict[str, list[str] | None]:
 
 def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> bytes:
     plan, targets, cohort = ensemble.plan, ensemble.targets, ensemble.plan.cohort
-    patches = " or ".join(dict.fromkeys(times(config.patch) for config in ensemble.configs))
-    mirrored = set.intersection(*(set(config.mirror_axes) for config in ensemble.configs))
+    patches = " or ".join(
+        dict.fromkeys(sizes_text(config.settings.patch) for config in ensemble.configs)
+    )
+    mirrored = set.intersection(*(set(config.settings.mirror_axes) for config in ensemble.configs))
     networks = len(ensemble.runs)
     kind = "A 3D U-Net" if networks == 1 else f"The mean logits of {networks} 3D U-Nets"
     lines = [
@@ -43,15 +45,15 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
         "**It is research software and no medical device.**\n",
         "## Data\n",
         f"The plan was made from {counted(cohort.cases, 'case')}, with spacings from",
-        f"{times(cohort.finest_spacing_mm)} to {times(cohort.coarsest_spacing_mm)} mm.",
-        f"Their median shape, once preprocessed, is {times(cohort.median_shape)}.\n",
+        f"{sizes_text(cohort.finest_spacing_mm)} to {sizes_text(cohort.coarsest_spacing_mm)} mm.",
+        f"Their median shape, once preprocessed, is {sizes_text(cohort.median_shape)}.\n",
         "## Input\n",
         f"`image` is float32, batch × X × Y × Z × {len(plan.channels)}, of any size.",
         "The model does no preprocessing, so first:\n",
         "1. Swap and reverse the axes until they are nearest to RAS.",
         "2. Crop to the box in which any channel is non-zero.",
         "3. Normalise each channel as the table says.",
-        f"4. Resample to {times(plan.spacing_mm)} mm, with cubic splines.\n",
+        f"4. Resample to {sizes_text(plan.spacing_mm)} mm, with cubic splines.\n",
         "| Channel | Name | Usual raw values | Normalisation |\n|---|---|---|---|",
         *(
             f"| {n} | {_text(one.name)} | {raw.low:g} to {raw.high:g} | {_normalisation(one)} |"

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from train.covariates import Encoding
+from train.config.covariates import Encoding
 from train.export.card import covariate_columns
 from train.model.weights import model_of, set_weights
 from train.predict.ensemble import Ensemble
@@ -34,7 +34,7 @@ class Graph:
         return {"logits": tf.add_n(logits) / len(logits)}
 
     def _encoded(self, encoding: Encoding, covariates: Any) -> Any:
-        """`train.covariates.encode`, in the graph, as each fold has statistics of its own."""
+        """The covariates' `encode`, in the graph, as each fold has statistics of its own."""
         given = {name: covariates[:, n : n + 1] for n, name in enumerate(self._columns)}
         parts = []
         for term in encoding:

@@ -9,14 +9,14 @@ from itertools import chain
 import msgspec
 
 from prep.findings import UsageError
-from prep.planning.plan import PLAN_FILE, Plan, Suggested
+from prep.plan import PLAN_FILE, Plan, Suggested
 from prep.remote import require_local
 from prep.storage import PARTIAL, Path, exclusive, write_json
+from train.backend.startup import load_tensorflow
+from train.backend.storage import model_storage
+from train.config.run_folder import RunConfig
 from train.export.card import covariate_columns, model_card
 from train.predict.ensemble import model_paths, open_ensemble
-from train.run_folder import RunConfig
-from train.startup import load_tensorflow
-from train.storage import model_storage
 
 SAVED_MODEL, ONNX_FILE, CARD_FILE = "saved_model", "model.onnx", "model-card.md"
 COVARIATES_FILE = "covariates.json"
@@ -70,9 +70,9 @@ def _as_trained(config: RunConfig) -> Plan:
     """The plan, with what training settled in place of its suggestions."""
     targets = config.targets
     settled = Suggested(
-        config.patch,
-        config.batch_size,
-        config.network,
+        config.settings.patch,
+        config.settings.batch_size,
+        config.settings.network,
         config.settings.mirror_axes or (),
         targets.ignore_label,
         {name: tuple(values) for name, values in targets.regions.items()},

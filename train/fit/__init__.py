@@ -1,1 +1,1 @@
-"""Step 2: settles a run's choices, then trains, saves and resumes."""
+"""The training run: its loop, checkpoints, curves and validation."""

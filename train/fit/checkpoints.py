@@ -9,7 +9,7 @@ import numpy as np
 
 from prep.findings import UsageError
 from prep.storage import PARTIAL, Storage
-from train.run_folder import DamagedArrays, read_arrays, write_arrays
+from train.config.run_folder import DamagedArrays, read_arrays, write_arrays
 
 _FOLDER = "checkpoints"
 _KEPT = 2

@@ -8,17 +8,17 @@ from contextlib import closing
 from typing import Any
 
 from prep.findings import UsageError
-from prep.planning.plan import read_plan
+from prep.plan import read_plan
 from prep.sources.case import Description
 from prep.sources.dataset_json import parse_labels
 from prep.storage import Path
+from train.backend.storage import model_storage
+from train.config.run_folder import read_config
+from train.config.settings import read_settings
 from train.fit.resume import has_work
 from train.fit.run import train
 from train.inputs.elements import element_of, plan_from
 from train.inputs.stream import Cases, Stream, passes
-from train.run_folder import read_config
-from train.settings import read_settings
-from train.storage import model_storage
 
 
 def train_on(
@@ -43,7 +43,7 @@ def train_on(
             "train_on takes validation= in place of a fold, and plan_cases and patches_per_case "
             "of 1 or more."
         )
-    requested = read_settings(None, settings)
+    requested = read_settings(storage, None, settings)
     with closing(passes(cases)) as elements:
         first = list(itertools.islice(elements, plan_cases))
         if not first:

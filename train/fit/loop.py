@@ -13,11 +13,11 @@ import numpy as np
 
 from prep.console import progress_bar
 from prep.findings import JobError
+from train.backend.step import Trainer
+from train.config.settings import Requested
 from train.fit.checkpoints import Checkpoints, Position
 from train.fit.monitor import Board, Monitor
 from train.fit.schedule import Schedule
-from train.fit.step import Trainer
-from train.settings import Settings
 
 _LOG_STEPS = 10
 
@@ -34,7 +34,7 @@ class Budget:
 
 @dataclass
 class Loop:
-    settings: Settings
+    settings: Requested
     trainer: Trainer
     batches: Iterator[Any]
     schedule: Schedule

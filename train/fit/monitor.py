@@ -9,11 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from prep.report.pictures import busiest_point, stacked, three_views
-from train.device import Device
+from prep.pictures import busiest_point, stacked, three_views
+from train.backend.device import Device
+from train.config.run_folder import RunConfig
 from train.inputs.supply import Supply
 from train.model.unet import inputs_of
-from train.run_folder import RunConfig
 from train.score.dice import confusion_matrix, dice_of
 
 _PICTURES, _PIXELS = 3, 192
@@ -47,7 +47,7 @@ class Monitor:
         self._name = "validation" if supply.held_out_shapes else "training_cases"
         self._patches = []
         for inputs, label, weight in islice(
-            supply.watched(config), config.settings.monitor_patches
+            supply.monitored_patches(config), config.settings.monitor_patches
         ):
             image, *row = (part.numpy() for part in tf.nest.flatten(inputs))
             kept = image.astype(np.float16), np.array(row), label.numpy().astype(np.uint8)

@@ -6,19 +6,19 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from prep.report.pictures import stacked, three_views
-from train.device import find_device
+from prep.pictures import stacked, three_views
+from train.augment.augmenter import augmenter_of
+from train.backend.device import find_device
+from train.backend.fusion import compiled
+from train.config.settings import Requested
 from train.fit.run import new_config
-from train.fusion import compiled
 from train.inputs.data import Data
 from train.inputs.supply import Shards
-from train.model.augment import augmenter_of
-from train.settings import Settings
 
 _COLUMNS, _ROWS, _PIXELS, _GAP = 3, 6, 150, 12
 
 
-def write_preview(data: Data, output: str, requested: Settings) -> None:
+def write_preview(data: Data, output: str, requested: Requested) -> None:
     if requested.augmentation is None:
         requested = msgspec.structs.replace(requested, augmentation="full")
     supply = Shards(data, requested.fold)

@@ -6,9 +6,9 @@ import msgspec
 
 from prep.findings import UsageError
 from prep.storage import Storage
+from train.config.run_folder import WEIGHTS_FILE, RunConfig, read_config
+from train.config.settings import FREE_ON_RESUME, Requested
 from train.fit.checkpoints import Checkpoints
-from train.run_folder import WEIGHTS_FILE, RunConfig, read_config
-from train.settings import FREE_ON_RESUME, Settings
 
 
 def has_work(storage: Storage, run: str) -> bool:
@@ -17,7 +17,7 @@ def has_work(storage: Storage, run: str) -> bool:
 
 
 def earlier_config(
-    storage: Storage, run: str, requested: Settings, digest: str
+    storage: Storage, run: str, requested: Requested, digest: str
 ) -> RunConfig | None:
     """The config of the run in this folder, if it is the one asked for.
 
@@ -29,7 +29,7 @@ def earlier_config(
     config = read_config(storage, run)
     changes = [
         f"{name} was {_text(old)} and is now {_text(new)}"
-        for name in Settings.__struct_fields__
+        for name in Requested.__struct_fields__
         if name not in FREE_ON_RESUME
         and (old := getattr(config.requested, name)) != (new := getattr(requested, name))
     ]

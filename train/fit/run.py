@@ -13,23 +13,11 @@ import tensorflow as tf
 
 from prep.findings import JobError
 from prep.storage import exclusive
-from train.covariates import Encoding, describe, settle_encoding
-from train.device import Device, find_device, warn_of_unusable_card
-from train.fit.checkpoints import Checkpoints, Position
-from train.fit.choices import settle
-from train.fit.loop import Budget, Loop
-from train.fit.monitor import Board, Monitor
-from train.fit.resume import earlier_config
-from train.fit.schedule import Schedule
-from train.fit.sizes import LOWER_MEMORY
-from train.fit.step import Trainer
-from train.fit.timing import fit_validation, overrun_note, seconds_of, size_monitor
-from train.inputs.supply import Supply
-from train.model.augment import augmenter_of
-from train.model.shapes import check_model
-from train.model.weights import get_weights, set_weights, transferred
-from train.predict.predictor import Predictor
-from train.run_folder import (
+from train.augment.augmenter import augmenter_of
+from train.backend.device import Device, find_device, warn_of_unusable_card
+from train.backend.step import Trainer
+from train.config.covariates import Encoding, describe, settle_encoding
+from train.config.run_folder import (
     FORMAT_VERSION,
     METRICS_FILE,
     WEIGHTS_FILE,
@@ -39,15 +27,27 @@ from train.run_folder import (
     write_arrays,
     write_config,
 )
+from train.config.settings import Requested
+from train.fit.checkpoints import Checkpoints, Position
+from train.fit.loop import Budget, Loop
+from train.fit.monitor import Board, Monitor
+from train.fit.resume import earlier_config
+from train.fit.schedule import Schedule
+from train.fit.validation import expected_seconds, print_scores, read_scores, validate
+from train.inputs.supply import Supply
+from train.model.shapes import check_model
+from train.model.weights import get_weights, set_weights, transferred
+from train.predict.predictor import Predictor
 from train.score.dice import Scores
-from train.score.validation import expected_seconds, print_scores, read_scores, validate
-from train.settings import Settings
+from train.sizing.choices import settle
+from train.sizing.sizes import LOWER_MEMORY
+from train.sizing.timing import overrun_note, reserve_validation, seconds_of, size_monitor
 
 
 def train(
     supply: Supply,
     run: str,
-    requested: Settings,
+    requested: Requested,
     *,
     started: float | None = None,
     device: Device | None = None,
@@ -80,7 +80,7 @@ def train(
 
 
 def new_config(
-    supply: Supply, requested: Settings, device: Device, spent: float = 0.0
+    supply: Supply, requested: Requested, device: Device, spent: float = 0.0
 ) -> RunConfig:
     init = read_config(supply.storage, requested.init) if requested.init else None
     encoding: Encoding = ()
@@ -122,7 +122,7 @@ def _fit(
         )
         shapes = supply.held_out_shapes if settings.validate_cases != 0 else []
         case_seconds = expected_seconds(shapes, predictor)
-        settings, reserve, notes = fit_validation(
+        settings, reserve, notes = reserve_validation(
             settings, case_seconds, clock() + step_seconds, resumed=position.step > 0
         )
         budget = Budget(clock, 60 * (settings.minutes or 0) - reserve, step_seconds)

@@ -7,7 +7,7 @@ speed varies, and can still be repeated exactly.
 
 from dataclasses import dataclass, field
 
-from train.settings import SCHEDULE_PARTS as PARTS
+from train.config.settings import SCHEDULE_PARTS as PARTS
 
 _WARM_UP = 0.04
 

@@ -1,1 +1,1 @@
-"""Step 1: records become batches of patches, with `tf.data`."""
+"""Records, or a user's iterable, become batches of patches."""

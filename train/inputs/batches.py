@@ -7,15 +7,15 @@ import numpy as np
 import tensorflow as tf
 
 from prep import machine
-from prep.records.manifest import Shard
+from prep.manifest import Shard
 from prep.scans.grid import Shape, as_shape
-from train.covariates import Encoding
+from train.augment.augmenter import Augmenter
+from train.config.covariates import Encoding
+from train.config.targets import UNLABELLED, Targets
 from train.inputs.data import Data
 from train.inputs.patches import Sampler
 from train.inputs.volumes import Pool, Volume
-from train.model.augment import Augmenter
 from train.model.unet import inputs_of
-from train.targets import UNLABELLED, Targets
 
 _LARGEST_POOL_MB = 16_000
 

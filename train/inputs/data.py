@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from prep.findings import UsageError, counted
-from prep.planning.plan import PLAN_FILE, Plan, read_plan
+from prep.manifest import Manifest, Shard, read_manifest
+from prep.plan import PLAN_FILE, Plan, read_plan
 from prep.records.dataset import check_present, read_shard, shard_error
-from prep.records.manifest import Manifest, Shard, read_manifest
 from prep.records.record import Record
 from prep.records.shard import sha256_of
 from prep.storage import Storage
+from train.backend.storage import model_storage
 from train.model.shapes import ShapeError
-from train.storage import model_storage
 
 _CONVERT_AGAIN = "Run the conversion again to apply the edit, or undo it."
 

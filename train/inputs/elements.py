@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from prep.findings import BadCase, Finding, times
+from prep.audit.unlike_plan import unlike_plan
+from prep.findings import BadCase, Finding, sizes_text
+from prep.loading.load import LoadedCase, open_case
+from prep.plan import Plan
 from prep.planning.derive import derive_plan
-from prep.planning.fit import unlike_plan
-from prep.planning.intensities import BINS, HistogramKey, intensities_of
-from prep.planning.plan import Plan
-from prep.planning.survey import SurveySettings, survey_loaded
 from prep.records.record import Record, make_record
-from prep.scans.load import LoadedCase, open_case
 from prep.scans.nifti import scan_of_image
 from prep.sources.arrays import ArrayCase, checked_case, covariate_texts, nifti_of
 from prep.sources.case import Case, Description
+from prep.survey.intensities import BINS, HistogramKey, intensities_of
+from prep.survey.measure import SurveySettings, survey_loaded
 from train.model.shapes import ShapeError
 
 
@@ -71,13 +71,13 @@ def element_of(position: int, given: Any) -> Element:
     image, label = element.case.image.shape, element.case.label.shape
     if len(image) not in (3, 4):
         raise element.error(
-            f"the image is {times(image)}, with {len(image)} axes, but it needs X × Y × Z, with or "
-            "without a channel axis after them. Give one case at a time, not a batch."
+            f"the image is {sizes_text(image)}, with {len(image)} axes, but it needs X × Y × Z, "
+            "with or without a channel axis after them. Give one case at a time, not a batch."
         )
     if len(label) != 3 and label[3:] != (1,):
         raise element.error(
-            f"the label is {times(label)}, with {len(label)} axes, but it needs 3, X × Y × Z. Give "
-            "one number for each voxel, not one-hot."
+            f"the label is {sizes_text(label)}, with {len(label)} axes, but it needs 3, X × Y × "
+            "Z. Give one number for each voxel, not one-hot."
         )
     for axis, ours, theirs in zip("XYZ", label, image, strict=False):
         if ours != theirs:

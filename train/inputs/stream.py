@@ -16,18 +16,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from prep.ahead import ahead
 from prep.findings import Finding, UsageError, counted
-from prep.planning.plan import Plan
+from prep.plan import Plan
 from prep.records.record import Record, encode_record
 from prep.scans.grid import Shape, as_shape
 from prep.storage import Storage
-from train.ahead import ahead
-from train.covariates import Row, covariate_warnings, encode
+from train.augment.augmenter import augmenter_of
+from train.config.covariates import Row, covariate_warnings, encode
+from train.config.run_folder import RunConfig
 from train.inputs.batches import plain_drawer, window_drawer, window_shape
 from train.inputs.elements import Element, element_of
 from train.inputs.volumes import Volume, parse_volume
-from train.model.augment import augmenter_of
-from train.run_folder import RunConfig
 
 Cases = Iterable[Any] | Callable[[], Iterable[Any]]
 _MIXED_CASES, _MOST_WARNINGS = 16, 5
@@ -93,16 +93,16 @@ class Stream:
         volumes = self._mixed(itertools.chain(first, ahead(later, self._rest)), config)
         drawer = window_drawer(augmenter, window, settings.foreground_share or 0, settings.seed)
         draw = _for_any_size(drawer)
-        drawn = step * config.batch_size * settings.accumulate
+        drawn = step * config.settings.batch_size * settings.accumulate
         samples = (draw(np.int64(n), volume) for n, volume in enumerate(volumes, drawn))
         while True:
-            batch = list(itertools.islice(samples, config.batch_size))
+            batch = list(itertools.islice(samples, config.settings.batch_size))
             yield tf.nest.map_structure(lambda *parts: tf.stack(parts), *batch)
 
-    def watched(self, config: RunConfig) -> Iterator[Any]:
-        draw = plain_drawer(config.patch, len(self.plan.channels), 1.0)
+    def monitored_patches(self, config: RunConfig) -> Iterator[Any]:
+        draw = plain_drawer(config.settings.patch, len(self.plan.channels), 1.0)
         for number, record in enumerate(self._held_out or self._first):
-            yield draw(_volume(record, config, config.patch), [0, number])
+            yield draw(_volume(record, config, config.settings.patch), [0, number])
 
     def consumed(self, patches: int) -> int:
         return self._consumed

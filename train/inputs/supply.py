@@ -8,16 +8,16 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from prep.findings import counted
-from prep.planning.plan import Plan
+from prep.plan import Plan
 from prep.records.record import Record
 from prep.scans.grid import Shape
 from prep.storage import Storage
-from train.covariates import Row
+from train.augment.augmenter import augmenter_of
+from train.config.covariates import Row
+from train.config.run_folder import RunConfig
 from train.inputs.batches import plain_patches, training_batches, window_shape
 from train.inputs.data import Data, case_count
 from train.inputs.volumes import Pool
-from train.model.augment import augmenter_of
-from train.run_folder import RunConfig
 
 
 class Supply(Protocol):
@@ -47,7 +47,7 @@ class Supply(Protocol):
     def batches(self, config: RunConfig, step: int) -> Iterable[Any]:
         """Without end: a window, its random numbers and, if there are any, its covariates."""
 
-    def watched(self, config: RunConfig) -> Iterable[Any]:
+    def monitored_patches(self, config: RunConfig) -> Iterable[Any]:
         """Fixed patches of the held-out cases, or else of training cases."""
 
     def consumed(self, patches: int) -> int:
@@ -99,15 +99,25 @@ class Shards:
         window = window_shape(augmenter, [shape for shard in shards for shape in shard.shapes])
         budget = (settings.pool_mb or 0) * 1_000_000
         pool = Pool(self.data, shards, config.targets, window, budget, config.encoding)
-        drawn, share = step * config.batch_size * settings.accumulate, settings.foreground_share
+        drawn, share = (
+            step * config.settings.batch_size * settings.accumulate,
+            settings.foreground_share,
+        )
         return training_batches(
-            pool, augmenter, config.batch_size, share or 0, settings.seed, drawn
+            pool, augmenter, config.settings.batch_size, share or 0, settings.seed, drawn
         )
 
-    def watched(self, config: RunConfig) -> tf.data.Dataset:
+    def monitored_patches(self, config: RunConfig) -> tf.data.Dataset:
         shards = self.data.held_out(self.fold) or self.data.training(self.fold)
         return plain_patches(
-            self.data, shards, config.targets, config.patch, 1.0, 0, config.encoding, shuffle=False
+            self.data,
+            shards,
+            config.targets,
+            config.settings.patch,
+            1.0,
+            0,
+            config.encoding,
+            shuffle=False,
         )
 
     def consumed(self, patches: int) -> int:

@@ -14,11 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 from prep.limits import record_bytes
-from prep.records.manifest import Shard
+from prep.manifest import Shard
 from prep.scans.grid import Shape
-from train.covariates import Encoding, encode, width_of
+from train.config.covariates import Encoding, encode, width_of
+from train.config.targets import UNLABELLED, Targets
 from train.inputs.data import Data, case_count
-from train.targets import UNLABELLED, Targets
 
 PATCHES_PER_VISIT = 32
 # Beside the pool's slots, cases are in memory while they are read, parsed, queued and cut.

@@ -1,4 +1,1 @@
-"""The network, its loss and the augmentation.
-
-They use `keras.ops` alone, so any back end runs them.
-"""
+"""The network, its loss and its optimiser, in `keras.ops` alone, for either back end."""

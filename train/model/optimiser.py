@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from train.config.settings import Requested
 from train.model.layers import Tensor
-from train.settings import Settings
 
 _MOMENTUM, _SQUARES_MOMENTUM, _TINY = 0.9, 0.99, 1e-7
 # The quintic of Jordan et al., which takes singular values to about 1 in five rounds.
@@ -81,7 +81,7 @@ def _direction(kernel: Tensor) -> Tensor:
     return ops.reshape(matrix, kernel.shape) * (_UPDATE_RMS * math.sqrt(max(rows, columns)))
 
 
-def optimiser_of(settings: Settings, model: keras.Model) -> Any:
+def optimiser_of(settings: Requested, model: keras.Model) -> Any:
     variables = model.trainable_variables
     hidden = [
         layer.kernel

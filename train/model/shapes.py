@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from prep.findings import UsageError, counted, some, times
+from prep.findings import UsageError, counted, first_few, sizes_text
 
-Sizes = tuple[int, ...]
+TensorShape = tuple[int, ...]
 _SPATIAL = ("X", "Y", "Z")
 _LAYOUT = "batch × X × Y × Z × channels"
 
@@ -22,28 +22,31 @@ def listed_samples(count: int) -> ShapeError:
 
 
 def check_batch(
-    image: Sizes, label: Sizes, weight: Sizes | None, expected: Sequence[int | None]
+    image: TensorShape,
+    label: TensorShape,
+    weight: TensorShape | None,
+    expected: Sequence[int | None],
 ) -> None:
     """`expected` is the network's input shape, with None for any size."""
     if len(image) == 4 and label == image:
         raise ShapeError(
-            f"the image has no channel axis: it is {times(image)}, with 4 axes, but the network "
-            f"takes 5, {_LAYOUT}. Add one with image[..., None]."
+            f"the image has no channel axis: it is {sizes_text(image)}, with 4 axes, but the "
+            f"network takes 5, {_LAYOUT}. Add one with image[..., None]."
         )
     if len(image) in (3, 4):
         also = " and add a channel axis with image[..., None]" if len(image) == 3 else ""
         raise ShapeError(
-            f"the image has no batch axis: it is {times(image)}, with {len(image)} axes, but the "
-            f"network takes 5, {_LAYOUT}. Call .batch(n) on the data set{also}."
+            f"the image has no batch axis: it is {sizes_text(image)}, with {len(image)} axes, but "
+            f"the network takes 5, {_LAYOUT}. Call .batch(n) on the data set{also}."
         )
     if len(image) != 5:
         raise ShapeError(
-            f"the image is {times(image)}, with {len(image)} axes, but the network takes 5, "
+            f"the image is {sizes_text(image)}, with {len(image)} axes, but the network takes 5, "
             f"{_LAYOUT}. Call .batch(n) exactly once."
         )
     if label[1:4] != image[1:4] and label[-3:] == image[2:]:
         raise ShapeError(
-            f"the image has its channels first: it is {times(image)}, so the channel axis has "
+            f"the image has its channels first: it is {sizes_text(image)}, so the channel axis has "
             f"size {image[4]}, but the network takes {_LAYOUT}, with {expected[4] or image[1]} "
             "there. Move the axis with tf.transpose(image, [0, 2, 3, 4, 1])."
         )
@@ -72,20 +75,20 @@ def check_batch(
                 else "Give one number for each voxel, not one-hot."
             )
             raise ShapeError(
-                f"the {name} is {times(sizes)}, with {len(sizes)} axes, but it needs 4, batch × X "
-                f"× Y × Z. {remedy}"
+                f"the {name} is {sizes_text(sizes)}, with {len(sizes)} axes, but it needs 4, "
+                f"batch × X × Y × Z. {remedy}"
             )
         _same(sizes or (), f"the {name}", image[:4], "the image", "Cut, pad and batch both alike.")
 
 
 def check_output(
-    output: Sequence[int | None], label: Sizes, outputs: int | None, largest_class: int | None
+    output: Sequence[int | None], label: TensorShape, outputs: int | None, largest_class: int | None
 ) -> None:
     if len(output) != 5:
         raise ShapeError(
-            f"the network's output is {times(size or 0 for size in output)}, with {len(output)} "
-            "axes, but it needs 5, batch × X × Y × Z × classes. End the network with "
-            "Conv3D(classes, 1)."
+            f"the network's output is {sizes_text(size or 0 for size in output)}, with "
+            f"{len(output)} axes, but it needs 5, batch × X × Y × Z × classes. End the network "
+            "with Conv3D(classes, 1)."
         )
     remedy = (
         "Strides round an odd size up, and unpadded convolutions trim it: pad the input to a "
@@ -107,12 +110,12 @@ def check_output(
 
 def check_model(
     model: Any,
-    image: Sizes,
-    label: Sizes,
-    weight: Sizes | None,
+    image: TensorShape,
+    label: TensorShape,
+    weight: TensorShape | None,
     outputs: int | None,
     largest_class: int | None,
-    others: Sequence[Sizes] = (),
+    others: Sequence[TensorShape] = (),
 ) -> None:
     """`others` are the inputs besides the image. The network is only traced, not run."""
     import keras
@@ -138,9 +141,9 @@ def check_model(
             output = model(keras.tree.pack_sequence_as(model.input, given) if inputs else given)
     except (ValueError, RuntimeError) as error:
         raise ShapeError(
-            f"the network cannot take an image of {times(image)}. If two branches differ by one "
-            "voxel, a stride has rounded an odd size: pad the input to a multiple of the total "
-            f"stride, as build_unet does. Keras says: {error}"
+            f"the network cannot take an image of {sizes_text(image)}. If two branches differ by "
+            "one voxel, a stride has rounded an odd size: pad the input to a multiple of the "
+            f"total stride, as build_unet does. Keras says: {error}"
         ) from None
     leaves = keras.tree.flatten(output)
     if len(leaves) != 1:
@@ -151,12 +154,12 @@ def check_model(
     check_output(leaves[0].shape, label, outputs, largest_class)
 
 
-def _check_others(inputs: Sequence[Any], batch: int, others: Sequence[Sizes]) -> None:
+def _check_others(inputs: Sequence[Any], batch: int, others: Sequence[TensorShape]) -> None:
     if len(inputs) != 1 + len(others):
         raise ShapeError(
-            f"the network takes {counted(len(inputs), 'input')} ({some(one.name for one in inputs)}"
-            f"), but the batch has {1 + len(others)}. Give the network and the data set the same "
-            "covariates."
+            f"the network takes {counted(len(inputs), 'input')} "
+            f"({first_few(one.name for one in inputs)}), but the batch has {1 + len(others)}. "
+            "Give the network and the data set the same covariates."
         )
     for one, found in zip(inputs[1:], others, strict=True):
         wanted = (batch, *one.shape[1:])
@@ -165,9 +168,9 @@ def _check_others(inputs: Sequence[Any], batch: int, others: Sequence[Sizes]) ->
         ):
             axis = "batch" if len(found) != len(wanted) or found[0] != batch else "feature"
             raise ShapeError(
-                f"the {axis} axis of {one.name} is wrong: that input is {times(found)}, and the "
-                f"network needs {times(wanted)}. Give one row for each image, with the columns "
-                "and the fold that the network was built for."
+                f"the {axis} axis of {one.name} is wrong: that input is {sizes_text(found)}, and "
+                f"the network needs {sizes_text(wanted)}. Give one row for each image, with the "
+                "columns and the fold that the network was built for."
             )
 
 

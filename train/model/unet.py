@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from prep.plan import Network
 from prep.planning.network import total_stride
-from prep.planning.plan import Network
 from prep.scans.grid import as_shape
 from train.model.layers import Condition, CropLike, NormActivation, PadToMultiple, Tensor
 

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from prep.findings import UsageError, times
-from train.covariates import width_of
+from prep.findings import UsageError, sizes_text
+from train.config.covariates import width_of
+from train.config.run_folder import RunConfig
 from train.model.unet import CONDITION, image_layers, unet
-from train.run_folder import RunConfig
 
 _HEAD = "head/"
 
@@ -17,7 +17,7 @@ _HEAD = "head/"
 def model_of(config: RunConfig, precision: str) -> keras.Model:
     channels, outputs = len(config.plan.channels), len(config.targets.output_names)
     return unet(
-        config.network,
+        config.settings.network,
         channels,
         outputs,
         precision,
@@ -41,10 +41,10 @@ def get_weights(model: keras.Model) -> dict[str, np.ndarray]:
 def set_weights(model: keras.Model, weights: Mapping[str, np.ndarray]) -> None:
     for name, variable in _variables(model).items():
         if name not in weights or weights[name].shape != tuple(variable.shape):
-            found = times(weights[name].shape) if name in weights else "absent"
+            found = sizes_text(weights[name].shape) if name in weights else "absent"
             raise UsageError(
                 f"the weights do not fit config.json: {name} is {found}, and the network needs "
-                f"{times(variable.shape)}. Take both files from one run."
+                f"{sizes_text(variable.shape)}. Take both files from one run."
             )
         variable.assign(weights[name])
 
@@ -72,7 +72,7 @@ def transferred(
     )
     # As many channels under wholly other names are taken in order.
     if len(names) != len(old_names) or set(names) & set(old_names):
-        for name in (f"{layer}/kernel" for layer in image_layers(config.network)):
+        for name in (f"{layer}/kernel" for layer in image_layers(config.settings.network)):
             # An unknown channel starts as the mean of the known ones, so edges are still found.
             start = np.repeat(old[name].mean(axis=3, keepdims=True), len(names), axis=3)
             weights[name] = _matched(start, names, old[name], old_names, axis=3)

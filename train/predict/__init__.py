@@ -1,1 +1,1 @@
-"""Step 3: a trained model writes masks onto each scan's own grid."""
+"""A trained model writes masks onto each scan's own grid."""

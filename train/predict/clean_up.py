@@ -6,11 +6,11 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from prep.planning.plan import Checked
-from train.score.runs import runs_of
+from prep.plan import StrictStruct
+from train.score.run_lengths import runs_of
 
 
-class Rule(Checked, frozen=True):
+class Rule(StrictStruct, frozen=True):
     keep_largest: bool = False
     least_ml: Annotated[float, msgspec.Meta(ge=0)] = 0.0
 

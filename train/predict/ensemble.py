@@ -9,20 +9,20 @@ import msgspec
 import numpy as np
 import xxhash
 
-from prep.findings import Finding, UsageError, some
-from prep.planning.plan import Checked, Plan
+from prep.findings import Finding, UsageError, first_few
+from prep.plan import Plan, StrictStruct
 from prep.storage import Path, Storage, check_version, read_json
-from train.covariates import Row, columns_of, covariate_warnings
+from train.config.covariates import Row, columns_of, covariate_warnings
+from train.config.run_folder import FORMAT_VERSION, RunConfig, read_config, read_weights
+from train.config.targets import Targets
 from train.predict.clean_up import Rule
-from train.run_folder import FORMAT_VERSION, RunConfig, read_config, read_weights
-from train.targets import Targets
 
 ENSEMBLE_FILE = "ensemble.json"
 BEFORE_CLEAN_UP_FILE = "validation/metrics-before-clean-up.json"
 _FolderName = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\Z")]
 
 
-class EnsembleFile(Checked, frozen=True):
+class EnsembleFile(StrictStruct, frozen=True):
     """`runs` are folders beside the file. `clean_up` is keyed by label value."""
 
     format_version: int
@@ -83,12 +83,12 @@ def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = T
         _require_alike(runs[0], configs[0], run, config)
     if any(one != rules[0] for one in rules):
         raise UsageError(
-            f"{some(models)} cannot be combined: each has a clean-up of its own, or none. Pass "
-            "--no-clean-up."
+            f"{first_few(models)} cannot be combined: each has a clean-up of its own, or none. "
+            "Pass --no-clean-up."
         )
     if unknown := rules[0].keys() - set(configs[0].targets.values[1:]):
         raise UsageError(
-            f"{ENSEMBLE_FILE} cleans up {some(unknown)}, which is no label. Undo that."
+            f"{ENSEMBLE_FILE} cleans up {first_few(unknown)}, which is no label. Undo that."
         )
     weights = tuple(read_weights(storage, run) for run in runs)
     return Ensemble(tuple(runs), tuple(configs), weights, rules[0])

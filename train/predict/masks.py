@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from prep.ahead import ahead
 from prep.console import print_findings, progress_bar
-from prep.findings import BadCase, Finding, UsageError, counted, some
-from prep.planning.plan import Plan
+from prep.findings import BadCase, Finding, UsageError, counted, first_few
+from prep.plan import Plan
 from prep.remote import require_local
 from prep.scans.files import unreadable
 from prep.scans.write import mask_image
@@ -18,13 +19,12 @@ from prep.sources.case import Case, ListingOptions, Source
 from prep.sources.listing import list_source
 from prep.storage import Storage, exclusive
 from prep.voxels.restore import Restored
-from train.ahead import ahead
-from train.covariates import columns_of, require_columns
+from train.backend.startup import load_tensorflow
+from train.backend.storage import model_storage
+from train.config.covariates import columns_of, require_columns
 from train.predict.ensemble import Ensemble, open_ensemble
 from train.predict.output import VOLUMES_FILE, Output, Volumes, volumes_ml
 from train.predict.segmenter import Input, finished_classes, load_input, mask_of
-from train.startup import load_tensorflow
-from train.storage import model_storage
 
 if TYPE_CHECKING:
     from train.predict.predictor import Predictor
@@ -156,7 +156,7 @@ class _Steps:
     def _predictor(self) -> "Predictor":
         # Only now, so that neither a mistake nor a finished folder waits for TensorFlow.
         load_tensorflow()
-        from train.device import find_device, warn_of_unusable_card
+        from train.backend.device import find_device, warn_of_unusable_card
         from train.predict.predictor import Predictor
 
         device, options, configs = find_device(), self.options, self.ensemble.configs
@@ -177,15 +177,16 @@ def _in_model_order(source: Source, plan: Plan) -> list[Case]:
     wanted = [channel.name.lower() for channel in plan.channels]
     if len(given) > len(wanted):
         raise UsageError(
-            f"the cases have the images {some(given, 12)}, but the model takes {some(wanted, 12)}. "
-            "Choose the files with --image-pattern, or the columns of a CSV."
+            f"the cases have the images {first_few(given, 12)}, but the model takes "
+            f"{first_few(wanted, 12)}. Choose the files with --image-pattern, or the columns of a "
+            "CSV."
         )
     if len(given) != len(wanted) or given == wanted or len(wanted) == 1:
         return list(source.cases)
     if sorted(given) != sorted(wanted) or any(len(case.images) == 1 for case in source.cases):
         cause = (
-            f"the channels {some(given, 12)} are taken in that order for the model's "
-            f"{some(wanted, 12)}"
+            f"the channels {first_few(given, 12)} are taken in that order for the model's "
+            f"{first_few(wanted, 12)}"
         )
         print_findings([Finding("channel-names", cause, "Check that they match.")])
         return list(source.cases)

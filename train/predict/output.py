@@ -19,11 +19,11 @@ from prep.findings import BadCase, Finding, UsageError, counted
 from prep.report.text import csv_text, findings_csv
 from prep.scans import files
 from prep.scans.formats import open_scan
-from prep.scans.masks import read_mask
 from prep.scans.write import mask_file_name, save
 from prep.sources.case import Case
 from prep.storage import Storage
-from train.targets import Targets
+from prep.structures.masks import read_mask
+from train.config.targets import Targets
 
 VOLUMES_FILE, REJECTED_FILE, PROBABILITIES_FOLDER = "volumes.csv", "rejected.csv", "probabilities"
 _MARK = "voxshard "

@@ -8,16 +8,16 @@ from functools import partial
 import numpy as np
 
 from prep import machine
+from prep.ahead import ahead
 from prep.findings import BadCase
 from prep.scans.grid import Box, Grid, as_shape
 from prep.voxels.restore import Planes, Restored, restore
-from train.ahead import ahead
-from train.covariates import Row
-from train.device import Device
+from train.backend.device import Device
+from train.backend.forward import Forward
+from train.config.covariates import Row
+from train.config.run_folder import RunConfig
 from train.model.weights import set_weights
-from train.predict.network import Network
 from train.predict.windows import slide, sliding_axis
-from train.run_folder import RunConfig
 
 
 class Predictor:
@@ -36,15 +36,17 @@ class Predictor:
         precision: str = "auto",
     ) -> None:
         self.plan, self.targets = configs[0].plan, configs[0].targets
-        filters = sum(config.network.widths[0] for config in configs)
+        filters = sum(config.settings.network.widths[0] for config in configs)
         self._head_last = filters < len(self.targets.output_names)
         self._channels = min(filters, len(self.targets.output_names))
         self.networks = [
-            Network(config, device, precision, mirror=mirror, before_head=self._head_last)
+            Forward(config, device, precision, mirror=mirror, before_head=self._head_last)
             for config in configs
         ]
         self._by_patch = {
-            config.patch: [one for one in self.networks if one.config.patch == config.patch]
+            config.settings.patch: [
+                one for one in self.networks if one.config.settings.patch == config.settings.patch
+            ]
             for config in configs
         }
 
@@ -84,7 +86,7 @@ class Predictor:
         return restore(planes, grid, crop, self.plan, scores_of, classes)
 
     def _answers(
-        self, networks: Sequence[Network], covariates: Row, windows: Iterable[np.ndarray]
+        self, networks: Sequence[Forward], covariates: Row, windows: Iterable[np.ndarray]
     ) -> Iterator[np.ndarray]:
         size, rest = min(network.windows_per_batch for network in networks), iter(windows)
 

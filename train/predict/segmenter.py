@@ -8,24 +8,24 @@ from typing import Any, NamedTuple
 import nibabel
 import numpy as np
 
+from prep.audit.unlike_plan import unlike_plan
 from prep.findings import BadCase, Finding, UsageError
-from prep.planning.fit import unlike_plan
-from prep.planning.intensities import intensities_of
-from prep.planning.plan import Plan
+from prep.loading.load import faults_as_bad_case, open_case
+from prep.plan import Plan
 from prep.scans.files import unreadable
 from prep.scans.grid import Box, Grid
-from prep.scans.load import faults_as_bad_case, open_case
 from prep.scans.nifti import scan_of_image
 from prep.scans.scan import Scan
 from prep.scans.write import mask_image
 from prep.sources.arrays import covariate_texts
 from prep.storage import Path
+from prep.survey.intensities import intensities_of
 from prep.voxels.preprocess import check_channels, preprocess
-from train.covariates import require_columns
+from train.backend.storage import model_storage
+from train.config.covariates import require_columns
+from train.config.settings import PRECISIONS
 from train.predict.clean_up import cleaned
 from train.predict.ensemble import Ensemble, model_paths, open_ensemble
-from train.settings import PRECISIONS
-from train.storage import model_storage
 
 
 class Input(NamedTuple):
@@ -74,7 +74,7 @@ class Segmenter:
         if precision not in PRECISIONS:
             raise UsageError(f"precision is {precision!r}. Use one of {', '.join(PRECISIONS)}.")
         self._ensemble = open_ensemble(model_storage(), model_paths(model), clean_up=clean_up)
-        from train.device import find_device
+        from train.backend.device import find_device
         from train.predict.predictor import Predictor
 
         self._predictor = Predictor(

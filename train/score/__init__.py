@@ -1,1 +1,1 @@
-"""Step 4: masks are scored against the truth, on each scan's own grid."""
+"""Measures on two masks. Validation, clean-up and `evaluate` all use them."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from prep.records.record import Record
 from prep.voxels.preprocess import row_major
-from train.targets import UNLABELLED, Targets
+from train.config.targets import UNLABELLED, Targets
 
 _STEP = 1 << 22
 

@@ -1,0 +1,1 @@
+"""Cases are accepted or rejected, and given to folds and shards."""

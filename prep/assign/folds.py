@@ -1,0 +1,109 @@
+"""Gives each case a fold. A patient's scans, and copies of one scan, stay together."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from prep.findings import Finding, UsageError, counted, first_few
+from prep.sources.splits import TRAIN_ONLY, Splits
+from prep.survey.cache import Surveyed
+
+FOLDS = 5
+
+
+def assign_folds(
+    cases: Sequence[Surveyed],
+    splits: Splits | None,
+    earlier: Mapping[str, int],
+    earlier_count: int | None,
+) -> tuple[dict[str, int], int, list[Finding]]:
+    """The fold of each case, the number of folds, and warnings.
+
+    `--splits` comes first, then the CSV's column, then the fold of an earlier conversion.
+    """
+    ids = [one.case.id for one in cases]
+    given = (
+        splits.folds
+        if splits
+        else {c.case.id: c.case.fold for c in cases if c.case.fold is not None}
+    )
+    if splits and not given.keys() & ids:
+        raise UsageError(
+            f"--splits names {first_few(given, 3)}, but the cases are {first_few(ids, 3)}. Use "
+            "the cases' ids there."
+        )
+    standing = given if splits else {**earlier, **given}
+    folds = {id: standing[id] for id in ids if id in standing}
+    if splits:
+        choices = list(range(splits.count))
+    else:
+        choices = sorted(set(given.values())) or list(range(earlier_count or FOLDS))
+    # A column that names one fold marks the cases to hold out, and the others must not join them.
+    closed = bool(splits) or (bool(given) and len(choices) == 1)
+    groups, findings = _groups(cases)
+    sizes = Counter(folds.values())
+    unnamed = []
+    # Large groups go first, to balance well. The hash keeps one site's ids out of one fold.
+    for group in sorted(
+        groups,
+        key=lambda g: (not folds.keys() & g, -len(g), hashlib.sha256(g[0].encode()).digest()),
+    ):
+        taken = sorted({folds[id] for id in group if id in folds})
+        if len(taken) > 1:
+            cause = (
+                f"{first_few(group)} are one patient or one scan, but their folds are "
+                f"{first_few(taken)}, so scores will be too high"
+            )
+            findings.append(
+                Finding(
+                    "fold-leak",
+                    cause,
+                    "Give them one fold, by --splits or a fold column.",
+                    case=group[0],
+                )
+            )
+        new = [id for id in group if id not in folds]
+        if taken:
+            fold = taken[-1]
+        elif closed:
+            fold = TRAIN_ONLY
+            unnamed += new
+        else:
+            fold = min(choices, key=lambda fold: sizes[fold])
+        folds.update(dict.fromkeys(new, fold))
+        sizes[fold] += len(new)
+    if unnamed:
+        cause = (
+            f"{'--splits' if splits else 'the fold column'} leaves out "
+            f"{counted(len(unnamed), 'case')}, which every fold trains on and none scores: "
+            f"{first_few(sorted(unnamed))}"
+        )
+        findings.append(
+            Finding("not-in-splits", cause, "Add them to the file to have them scored.")
+        )
+    return folds, max(*choices, *folds.values()) + 1, findings
+
+
+def _groups(cases: Sequence[Surveyed]) -> tuple[list[list[str]], list[Finding]]:
+    patients, copies = defaultdict(list), defaultdict(list)
+    for one in cases:
+        assert one.summary is not None
+        copies[one.summary.image_digest].append(one.case.id)
+        if one.case.patient is not None:
+            patients[one.case.patient].append(one.case.id)
+    group_of = {one.case.id: [one.case.id] for one in cases}
+    for first, *others in (*patients.values(), *copies.values()):
+        for other in others:
+            large, small = sorted((group_of[first], group_of[other]), key=len, reverse=True)
+            if large is not small:
+                large += small
+                group_of.update(dict.fromkeys(small, large))
+    remedy = "Remove one if it is a copy; unless folds are given, both stay in one fold."
+    findings = [
+        Finding("duplicate", f"the image has the same voxels as case {first}", remedy, case=other)
+        for first, *others in copies.values()
+        for other in others
+    ]
+    return [
+        sorted(group) for group in {id(group): group for group in group_of.values()}.values()
+    ], findings

@@ -1,0 +1,1 @@
+"""What is odd about a case, beside its cohort or the plan."""

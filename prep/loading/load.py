@@ -1,0 +1,164 @@
+"""Loads one case: every file checked, brought to one RAS grid, and cropped to its content."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from prep.findings import BadCase, Finding, counted
+from prep.limits import check_size
+from prep.scans.align import Placement, place
+from prep.scans.formats import open_scan
+from prep.scans.grid import Box, Grid, bounding_box, whole
+from prep.scans.scan import Scan
+from prep.structures.masks import Mask, read_mask
+
+_SHEAR_DEGREES = 0.5
+
+
+@dataclass(frozen=True)
+class LoadedCase:
+    """`channels` are finite float32 and cover `box` of `grid`; `mask` covers all of `grid`.
+
+    Arrays are indexed [x, y, z] with x fastest in memory, as files store them. One layout for
+    every source also makes sums, and so records, independent of the file's axis order.
+    """
+
+    channels: list[np.ndarray]
+    grid: Grid
+    box: Box
+    mask: Mask | None
+    warnings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class OpenCase:
+    """A case whose headers have passed every check."""
+
+    grid: Grid
+    images: tuple[Placement, ...]
+    mask: Placement | None
+    warnings: tuple[Finding, ...]
+
+    @property
+    def first(self) -> Scan:
+        return self.images[0].scan
+
+    @property
+    def channels(self) -> int:
+        return sum(image.scan.channels for image in self.images)
+
+    @property
+    def working_bytes(self) -> int:
+        """A generous estimate of the memory that `load` needs."""
+        largest = max(math.prod(image.scan.grid.shape) for image in self.images)
+        return largest * (8 * self.channels + 8)
+
+    def load(self, declared_labels: Collection[int] | None = None) -> LoadedCase:
+        warnings = list(self.warnings)
+        mask = self.load_mask(declared_labels)
+        channels = [channel for image in self.images for channel in _read_channels(image, warnings)]
+        box = _content_box(channels)
+        for index in range(len(channels)):  # In place, so that each uncropped array is freed.
+            channels[index] = np.asfortranarray(channels[index][box], np.float32)
+        return LoadedCase(channels, self.grid, box, mask, tuple(warnings))
+
+    def load_mask(self, declared: Collection[int] | None) -> Mask | None:
+        if self.mask is None:
+            return None
+        scan = self.mask.scan
+        mask = read_mask(scan.read()[..., 0], declared, scan.path)
+        classes = np.asfortranarray(self.mask.apply(mask.classes, order=0, fill=0))
+        if self.mask.resamples and len(mask.values) > 1 and not classes.any():
+            cause = "nothing that the mask marks lies within the image"
+            raise BadCase(
+                "other-grid", cause, "Check that the mask belongs to this scan.", scan.path
+            )
+        return Mask(classes, mask.values)
+
+
+@contextmanager
+def faults_as_bad_case(path: str) -> Iterator[None]:
+    """No file, however strange, may end a job over other cases. Faults of the machine still do."""
+    try:
+        yield
+    except (BadCase, OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"reading failed unexpectedly with {type(error).__name__}: {error}"
+        raise BadCase(
+            "damaged-file", cause, "If a viewer opens the case, please report this.", path
+        ) from error
+
+
+def open_case(
+    images: Sequence[str | Scan], label: str | Scan | None = None, *, align: bool = False
+) -> OpenCase:
+    scans = [one if isinstance(one, Scan) else open_scan(one) for one in images]
+    first = scans[0]
+    grid = first.grid.in_ras_order()
+    channels = sum(scan.channels for scan in scans)
+    check_size(grid.shape, channels, "the case is", "Crop or downsample the scans.", first.path)
+    roles = [f"channel in file {number + 1}" for number in range(len(scans))]
+    if label is not None:
+        scans.append(label if isinstance(label, Scan) else open_scan(label))
+        roles.append("mask")
+        if scans[-1].channels > 1:
+            cause = f"the mask has {scans[-1].channels} channels"
+            raise BadCase(
+                "mask-values",
+                cause,
+                "Export one volume with a value for each label.",
+                scans[-1].path,
+            )
+    placements = [Placement(first, grid, resamples=False)]
+    warnings = [warning for scan in scans for warning in scan.warnings]
+    for scan, role in zip(scans[1:], roles[1:], strict=True):
+        placement, found = place(scan, role, first, grid, align)
+        placements.append(placement)
+        warnings += found
+    if grid.shear_degrees > _SHEAR_DEGREES:
+        cause = f"the grid is sheared by {grid.shear_degrees:.1f}°, as by gantry tilt"
+        remedy = "Nothing is needed: the shear is kept, and masks are written with it."
+        warnings.append(Finding("sheared", cause, remedy, first.path))
+    mask = placements.pop() if label is not None else None
+    return OpenCase(grid, tuple(placements), mask, tuple(warnings))
+
+
+def _read_channels(image: Placement, warnings: list[Finding]) -> list[np.ndarray]:
+    voxels = image.scan.read()
+    if voxels.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            voxels = voxels.astype(np.float32, copy=False)
+    channels = []
+    for index in range(voxels.shape[3]):
+        channel = voxels[..., index]
+        if channel.dtype.kind == "f" and not np.isfinite([channel.min(), channel.max()]).all():
+            warnings.append(_fill_non_finite(channel, image.scan.path))
+        fill = _emptiness(channel) if image.resamples else 0.0
+        channels.append(image.apply(channel, order=1, fill=fill))
+    return channels
+
+
+def _emptiness(values: np.ndarray) -> float:
+    """What stands for no signal: the lowest value or 0, whichever is lower. In CT that is air."""
+    return float(values.min(initial=0))
+
+
+def _fill_non_finite(channel: np.ndarray, path: str) -> Finding:
+    bad = ~np.isfinite(channel)
+    channel[bad] = 0
+    channel[bad] = fill = _emptiness(channel)
+    cause = f"{counted(int(bad.sum()), 'NaN or infinite voxel')} set to {fill:g}"
+    return Finding("non-finite", cause, "Fill them yourself if they are not background.", path)
+
+
+def _content_box(channels: list[np.ndarray]) -> Box:
+    boxes = [box for box in map(bounding_box, channels) if box] or [whole(channels[0].shape)]
+    x, y, z = (
+        slice(min(side.start for side in sides), max(side.stop for side in sides))
+        for sides in zip(*boxes, strict=True)
+    )
+    return x, y, z

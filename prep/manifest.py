@@ -1,0 +1,71 @@
+"""`manifest.json`, the only index of a data set. docs/formats.md describes it."""
+
+import os
+
+import msgspec
+
+from prep.findings import UsageError
+from prep.plan import FORMAT_VERSION, Plan
+from prep.scans.grid import Shape
+from prep.storage import Storage, check_version, read_json
+
+MANIFEST_FILE = "manifest.json"
+SHARD_FOLDER = "shards"
+REBUILD = "Delete that shard and run the conversion again: only it is rebuilt."
+
+
+class Shard(msgspec.Struct, frozen=True):
+    path: str
+    sha256: str
+    size: int
+    fold: int
+    cases: tuple[str, ...]
+    # Each case's stored X, Y and Z, so that a reader can plan its memory without opening a shard.
+    shapes: tuple[Shape, ...]
+    # By case, the label values that resampling erased.
+    erased_labels: dict[str, tuple[int, ...]] = {}
+    # By case, the same as in the records, so that their statistics need no pass over the voxels.
+    covariates: dict[str, dict[str, str]] = {}
+
+
+class Rejected(msgspec.Struct, frozen=True):
+    """`fold` is where the case was before it went bad, and where it returns once repaired."""
+
+    case: str
+    reason: str
+    code: str
+    file: str
+    remedy: str
+    fold: int | None = None
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """`plan` is the one that the shards were written under, whatever plan.json says by now."""
+
+    format_version: int
+    compression: str
+    folds: int
+    columns: tuple[str, ...]
+    shards: tuple[Shard, ...]
+    rejected: tuple[Rejected, ...]
+    plan: Plan | None
+
+    @property
+    def case_ids(self) -> list[str]:
+        return [id for shard in self.shards for id in shard.cases]
+
+    @property
+    def folds_by_case(self) -> dict[str, int]:
+        waiting = {one.case: one.fold for one in self.rejected if one.fold is not None}
+        return waiting | {id: shard.fold for shard in self.shards for id in shard.cases}
+
+
+def read_manifest(storage: Storage, data: str) -> Manifest:
+    path = os.path.join(data, MANIFEST_FILE)
+    if not storage.is_file(path):
+        raise UsageError(
+            f"{data} holds no {MANIFEST_FILE}, so it is not a finished data set. "
+            "Make one with: python -m prep --input SOURCE --output DATA"
+        )
+    check_version(storage, path, FORMAT_VERSION)
+    return read_json(storage, path, Manifest)

@@ -1,0 +1,141 @@
+"""`plan.json`: what decides the stored voxels, and what is suggested for training."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from prep.limits import MAX_CHANNELS, MAX_LABELS
+from prep.storage import Storage, check_version, read_json
+
+PLAN_FILE = "plan.json"
+FORMAT_VERSION = 1
+
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+Count = Annotated[int, msgspec.Meta(ge=1)]
+VoxelCounts = tuple[Count, Count, Count]
+Normalisation = Literal["ct", "zscore", "zscore_nonzero", "none"]
+
+
+class StrictStruct(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """People edit these files, so a misspelt key is an error."""
+
+
+class IntensityWindow(StrictStruct, frozen=True):
+    """CT values are clipped to `low`..`high`, then standardised."""
+
+    low: float
+    high: float
+    mean: float
+    std: Positive
+
+
+class Channel(StrictStruct, frozen=True):
+    name: str
+    normalisation: Normalisation
+    window: IntensityWindow | None = None
+    # As declared when the plan was made; None if the normalisation was inferred.
+    modality: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.normalisation == "ct" and (
+            self.window is None or self.window.low > self.window.high
+        ):
+            raise ValueError("ct normalisation needs a window with low, high, mean and std")
+
+
+class Label(StrictStruct, frozen=True):
+    """A label's place in the plan's list is its class."""
+
+    value: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+    name: str
+
+
+class Network(StrictStruct, frozen=True):
+    """One stride and one kernel for each stage, from full resolution down.
+
+    A `light` network does almost nothing at full resolution; train/model/unet.py has both kinds.
+    """
+
+    strides: tuple[VoxelCounts, ...]
+    kernels: tuple[VoxelCounts, ...]
+    filters: Count = 32
+    max_filters: Count = 320
+    light: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.strides) != len(self.kernels) or self.strides[:1] != ((1, 1, 1),):
+            raise ValueError(
+                "strides and kernels need an entry for each stage, and a first stride of 1, 1, 1"
+            )
+        if self.light and len(self.strides) < 2:
+            raise ValueError("a light network needs two stages or more")
+
+    @property
+    def widths(self) -> list[int]:
+        return [min(self.filters << stage, self.max_filters) for stage in range(len(self.strides))]
+
+
+class Suggested(StrictStruct, frozen=True):
+    """Changing any of these invalidates no shard."""
+
+    patch: VoxelCounts
+    batch_size: Count
+    network: Network
+    mirror_axes: tuple[Literal[0, 1, 2], ...]
+    ignore_label: int | None = None
+    regions: dict[str, tuple[int, ...]] = {}
+
+
+class Intensities(StrictStruct, frozen=True):
+    """The 0.5th, 50th and 99.5th percentile of a channel's raw values."""
+
+    low: float
+    median: float
+    high: float
+
+    @property
+    def look_like_ct(self) -> bool:
+        """Fat and air are well below zero, which in MRI and PET nothing is."""
+        return -3100 <= self.low <= -50 and self.median <= 400 and -100 <= self.high <= 4000
+
+
+class Cohort(StrictStruct, frozen=True):
+    """What the plan was made from, to tell when later scans are unlike it."""
+
+    cases: int
+    median_shape: VoxelCounts
+    finest_spacing_mm: tuple[Positive, Positive, Positive]
+    coarsest_spacing_mm: tuple[Positive, Positive, Positive]
+    intensities: tuple[Intensities, ...]
+
+
+class Plan(StrictStruct, frozen=True):
+    format_version: int
+    spacing_mm: tuple[Positive, Positive, Positive]
+    channels: Annotated[tuple[Channel, ...], msgspec.Meta(min_length=1, max_length=MAX_CHANNELS)]
+    labels: Annotated[tuple[Label, ...], msgspec.Meta(min_length=1, max_length=MAX_LABELS)]
+    suggested: Suggested
+    cohort: Cohort
+    reasons: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        values = self.label_values
+        if values[0] != 0 or len(set(values)) != len(values):
+            raise ValueError("labels must start with the value 0 and hold no value twice")
+
+    @property
+    def label_values(self) -> tuple[int, ...]:
+        return tuple(label.value for label in self.labels)
+
+    @property
+    def voxel_settings(self) -> bytes:
+        """All that decides the stored voxels, and nothing else."""
+        channels = [
+            (c.normalisation, c.window if c.normalisation == "ct" else None) for c in self.channels
+        ]
+        return msgspec.json.encode([self.spacing_mm, channels, self.label_values])
+
+
+def read_plan(storage: Storage, path: str) -> Plan:
+    check_version(storage, path, FORMAT_VERSION)
+    return read_json(storage, path, Plan)

@@ -1,0 +1,1 @@
+"""Annotations, in any format, become checked masks."""

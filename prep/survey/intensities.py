@@ -1,0 +1,63 @@
+"""Intensity statistics that merge exactly, in any order, in fixed memory.
+
+A histogram has a bin for each float16 value: exact for whole Hounsfield units up to 2,048, and
+as fine, relatively, for any other scale.
+"""
+
+import msgspec
+import numpy as np
+
+from prep.plan import Intensities, IntensityWindow
+
+BINS = 1 << 16
+# Every case gets this much weight, so that a large organ does not outvote a small one.
+_CASE_WEIGHT = 1 << 24
+_SAMPLE_VOXELS = 1 << 15
+# A case's channel count, so that an odd case cannot taint the others; the channel; and whether the
+# values are the foreground's or, from a negative case, the whole image's.
+HistogramKey = tuple[int, int, bool]
+
+
+class Histogram(msgspec.Struct, frozen=True):
+    """One case's occupied bins (uint16) and their weights (uint32)."""
+
+    bins: bytes
+    weights: bytes
+
+    def add_to(self, total: np.ndarray) -> None:
+        total[np.frombuffer(self.bins, "<u2")] += np.frombuffer(self.weights, "<u4")
+
+
+def histogram_of(values: np.ndarray) -> Histogram:
+    values = values[:: values.size // (1 << 22) + 1]
+    counts = np.bincount(np.clip(values, -65504, 65504).astype(np.float16).view(np.uint16))
+    bins = np.flatnonzero(counts)
+    weights = np.rint(counts[bins] * (_CASE_WEIGHT / values.size))
+    return Histogram(bins.astype("<u2").tobytes(), weights.astype("<u4").tobytes())
+
+
+def window_of(total: np.ndarray) -> IntensityWindow:
+    bins = np.flatnonzero(total)
+    values = bins.astype(np.uint16).view(np.float16).astype(np.float64)
+    shares = total[bins] / total.sum()
+    low, high = np.quantile(values, [0.005, 0.995], weights=shares, method="inverted_cdf")
+    mean = float(np.sum(values * shares))
+    std = float(np.sqrt(np.sum((values - mean) ** 2 * shares)))
+    return IntensityWindow(float(low), float(high), rounded(mean), rounded(std) or 1.0)
+
+
+def sample_of(channel: np.ndarray) -> np.ndarray:
+    """A regular lattice of the voxels."""
+    step = max(1, round((channel.size / _SAMPLE_VOXELS) ** (1 / 3)))
+    return channel[::step, ::step, ::step].ravel(order="F")
+
+
+def intensities_of(channel: np.ndarray) -> Intensities:
+    ordered = np.sort(sample_of(channel))
+    return Intensities(
+        *(rounded(ordered[int(q * (ordered.size - 1))]) for q in (0.005, 0.5, 0.995))
+    )
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.6g}")

@@ -1,0 +1,1 @@
+"""Augmentation on the device. It uses `keras.ops` alone, so either back end runs it."""

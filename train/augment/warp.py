@@ -1,0 +1,74 @@
+"""Shift, rotation, scale and mirroring as one affine map, and so one interpolation."""
+
+import itertools
+import math
+
+import numpy as np
+from keras import ops
+
+from prep.scans.grid import Shape, Spacing
+from train.config.targets import UNLABELLED
+from train.model.layers import Tensor
+
+
+def voxel_matrix(angles: Tensor, stretch: Tensor, spacing_mm: Spacing) -> Tensor:
+    """batch × 3 × 3: from a step in the patch to one in the window. It rotates in millimetres."""
+    matrix = np.eye(3, dtype=np.float32) * stretch[:, None, :]
+    for axis in range(3):
+        first, second = (axis + 1) % 3, (axis + 2) % 3
+        cos, sin = ops.cos(angles[:, axis, None]), ops.sin(angles[:, axis, None])
+        rows = [matrix[:, row] for row in range(3)]
+        # Not a matrix product, which a GPU would round to ten bits.
+        rows[first], rows[second] = (
+            cos * rows[first] - sin * rows[second],
+            sin * rows[first] + cos * rows[second],
+        )
+        matrix = ops.stack(rows, axis=1)
+    return matrix * (np.array(spacing_mm) / np.array(spacing_mm)[:, None]).astype(np.float32)
+
+
+def sample(
+    image: Tensor, label: Tensor, offset: Tensor, matrix: Tensor, patch: Shape
+) -> tuple[Tensor, Tensor]:
+    """The image linearly and the label by nearest voxel.
+
+    What lies outside the window is padding.
+    """
+    batch, *window, channels = image.shape
+    half = (np.array(patch, np.float32) - 1) / 2
+    steps = np.ix_(
+        *(
+            np.arange(size, dtype=np.float32) - middle
+            for size, middle in zip(patch, half, strict=True)
+        )
+    )
+    centre = ops.cast(offset, "float32") + half
+    places = [
+        centre[:, axis, None, None, None]
+        + sum(matrix[:, axis, other, None, None, None] * steps[other] for other in range(3))
+        for axis in range(3)
+    ]
+    starts = (np.arange(batch, dtype=np.int32) * math.prod(window))[:, None, None, None]
+
+    def flat(indices: list[Tensor]) -> Tensor:
+        x, y, z = (
+            ops.clip(index, 0, size - 1) for index, size in zip(indices, window, strict=True)
+        )
+        return starts + (x * window[1] + y) * window[2] + z
+
+    nearest = [ops.cast(ops.floor(place + 0.5), "int32") for place in places]
+    x, y, z = ((index >= 0) & (index < size) for index, size in zip(nearest, window, strict=True))
+    inside = x & y & z
+    classes = ops.cast(ops.take(ops.reshape(label, (-1,)), flat(nearest)), "int32")
+
+    below = [ops.floor(place) for place in places]
+    voxels = ops.reshape(image, (-1, channels))
+    values = 0.0
+    for corner in itertools.product((0, 1), repeat=3):
+        share: Tensor = math.prod(
+            place - low if up else 1 - (place - low)
+            for place, low, up in zip(places, below, corner, strict=True)
+        )
+        index = flat([ops.cast(low, "int32") + up for low, up in zip(below, corner, strict=True)])
+        values += share[..., None] * ops.cast(ops.take(voxels, index, axis=0), "float32")
+    return ops.where(inside[..., None], values, 0.0), ops.where(inside, classes, UNLABELLED)

@@ -1,0 +1,189 @@
+"""How a case's CSV columns become the numbers that condition the network.
+
+docs/training.md gives the rules.
+"""
+
+import math
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from prep.console import print_findings
+from prep.findings import BadCase, Finding, UsageError, first_few
+from prep.plan import Positive, StrictStruct
+from prep.sources.table import column_name
+
+Row = Mapping[str, str]
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-")
+_AS_CATEGORY = ":category"
+_MOST_CATEGORIES = 256
+_FAR = 6
+
+
+class Term(StrictStruct, frozen=True):
+    """One column or a cross of several: the one-hot of its categories, times each of its numbers.
+
+    `numbers` has each such column's mean and standard deviation. `vocabulary` has the combinations
+    of `categories` that training saw, which with no such column is the empty one.
+    """
+
+    numbers: dict[str, tuple[float, Positive]]
+    categories: tuple[str, ...]
+    vocabulary: Annotated[tuple[tuple[str, ...], ...], msgspec.Meta(min_length=1)]
+
+
+Encoding = tuple[Term, ...]
+
+
+def width_of(encoding: Encoding) -> int:
+    return sum(len(term.vocabulary) for term in encoding)
+
+
+def columns_of(encoding: Encoding) -> dict[str, bool]:
+    """Each column, and whether it is a number."""
+    return {
+        name: name in term.numbers
+        for term in encoding
+        for name in (*term.numbers, *term.categories)
+    }
+
+
+def settle_encoding(
+    terms: Sequence[str], training: Mapping[str, Row], held_out: Mapping[str, Row]
+) -> Encoding:
+    """From each case's columns. It prints the warnings about them."""
+    encoding = learn_encoding(terms, list(training.values()), list(held_out.values()))
+    rows = (*training.items(), *held_out.items())
+    print_findings(
+        [f.of_case(case) for case, row in rows for f in covariate_warnings(encoding, row)]
+    )
+    return encoding
+
+
+def learn_encoding(
+    terms: Sequence[str], training: Sequence[Row], others: Sequence[Row] = ()
+) -> Encoding:
+    """Only a column's kind is judged with the `others` too, so that all folds agree on it."""
+    crosses = [[column_name(part) for part in term.split("*")] for term in terms]
+    forced = {name for cross in crosses for name in cross if name.endswith(_AS_CATEGORY)}
+    crosses = [[name.removesuffix(_AS_CATEGORY) for name in cross] for cross in crosses]
+    columns = dict.fromkeys(name for cross in crosses for name in cross)
+    known = dict.fromkeys(name for row in training for name in row)
+    if unknown := [name for name in columns if name not in known]:
+        raise UsageError(
+            f"the covariate {first_few(map(repr, unknown))} is not a column of the data, which has "
+            f"{first_few(known, 20) or 'none'}. Covariates are further columns of the CSV that is "
+            "converted."
+        )
+    numbers = {
+        name: _mean_and_deviation(name, training)
+        for name in columns
+        if name + _AS_CATEGORY not in forced and _is_number(name, [*training, *others])
+    }
+    encoding = []
+    for term, cross in zip(terms, crosses, strict=True):
+        categories = tuple(name for name in cross if name not in numbers)
+        seen = {tuple(_category(row.get(name, "")) for name in categories) for row in training}
+        vocabulary = tuple(sorted(one for one in seen if all(one)))
+        if not 0 < len(vocabulary) <= _MOST_CATEGORIES:
+            raise UsageError(
+                f"the covariate {term} has {len(vocabulary):,} categories in the training cases, "
+                f"and it needs 1 to {_MOST_CATEGORIES}. Group its values, or leave it out."
+            )
+        encoding.append(
+            Term({n: numbers[n] for n in cross if n in numbers}, categories, vocabulary)
+        )
+    return tuple(encoding)
+
+
+def encode(encoding: Encoding, row: Row) -> np.ndarray:
+    """What is missing or was never seen gives zeros, which for a number is the training mean."""
+    parts = [np.zeros(0)]
+    for term in encoding:
+        given = tuple(_category(row.get(name, "")) for name in term.categories)
+        scores = [_standardised(name, row, *usual) or 0.0 for name, usual in term.numbers.items()]
+        parts.append(np.array([given == one for one in term.vocabulary]) * math.prod(scores))
+    return np.concatenate(parts).astype(np.float32)
+
+
+def covariate_warnings(encoding: Encoding, row: Row) -> list[Finding]:
+    causes = [
+        f"{name} is missing, so it counts as "
+        + ("the training mean" if is_number else "none of its categories")
+        for name, is_number in columns_of(encoding).items()
+        if not _category(row.get(name, ""))
+    ]
+    for term in encoding:
+        given = tuple(_category(row.get(name, "")) for name in term.categories)
+        if all(given) and given not in term.vocabulary:
+            causes.append(
+                f"training never saw {'*'.join(term.categories)} = {'*'.join(given)}, so it counts "
+                "as none of the categories"
+            )
+        causes += [
+            f"{name} is {row[name]}, far from the training data's {mean:g} ± {deviation:.3g}"
+            for name, (mean, deviation) in term.numbers.items()
+            if abs(_standardised(name, row, mean, deviation) or 0) > _FAR
+        ]
+    return [Finding("covariate", cause, "Check the value.") for cause in dict.fromkeys(causes)]
+
+
+def require_columns(encoding: Encoding, given: Sequence[str], remedy: str) -> None:
+    if missing := [name for name in columns_of(encoding) if name not in given]:
+        raise UsageError(f"the model needs the covariate {first_few(missing, 20)}. {remedy}")
+
+
+def describe(encoding: Encoding) -> str:
+    return "; ".join(
+        " × ".join(
+            [f"{name} ({mean:.4g} ± {spread:.3g})" for name, (mean, spread) in term.numbers.items()]
+            + [f"{'*'.join(term.categories)} ({first_few(map('*'.join, term.vocabulary))})"]
+            * bool(term.categories)
+        )
+        for term in encoding
+    )
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text) if math.isfinite(float(text)) else None
+    except ValueError:
+        return None
+
+
+def _category(text: str) -> str:
+    """Empty if missing. Case and the spelling of accents make no difference, and 1.0 is 1."""
+    text = unicodedata.normalize("NFKC", " ".join(text.split())).casefold()
+    return (
+        "" if text in _MISSING else text.removesuffix(".0") if _number(text) is not None else text
+    )
+
+
+def _standardised(name: str, row: Row, mean: float, deviation: float) -> float | None:
+    if not _category(text := row.get(name, "")):
+        return None
+    if (number := _number(text)) is None:
+        raise BadCase("covariate", f"{name} is {text!r}, not a number", "Correct it, or empty it.")
+    return (number - mean) / deviation
+
+
+def _is_number(name: str, rows: Sequence[Row]) -> bool:
+    values = [text for row in rows if _category(text := row.get(name, ""))]
+    words = [text for text in values if _number(text) is None]
+    if words and 2 * len(words) <= len(values):
+        raise UsageError(
+            f"the covariate {name} is mostly numbers, but also holds "
+            f"{first_few(sorted(set(words)))}. Correct or empty those cells, or write "
+            f"{name}{_AS_CATEGORY}."
+        )
+    return not words
+
+
+def _mean_and_deviation(name: str, rows: Sequence[Row]) -> tuple[float, float]:
+    values = [value for row in rows if (value := _standardised(name, row, 0, 1)) is not None]
+    if not values:
+        raise UsageError(f"the covariate {name} is missing in every training case. Leave it out.")
+    return float(np.mean(values)), float(np.std(values)) if min(values) < max(values) else 1.0

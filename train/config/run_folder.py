@@ -1,0 +1,80 @@
+"""The files of RUN that prediction needs: config.json and the weights. Neither can hold code."""
+
+import io
+import os
+import zipfile
+from collections.abc import Mapping
+
+import numpy as np
+
+from prep.findings import UsageError
+from prep.plan import Plan, StrictStruct
+from prep.storage import Storage, check_version, read_json, write_json
+from train.config.covariates import Encoding
+from train.config.settings import Requested, Settled
+from train.config.targets import Targets, targets_of
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "weights.npz"
+METRICS_FILE = "validation/metrics.json"
+
+
+class RunConfig(StrictStruct, frozen=True):
+    """`settings` has every choice settled; `requested` is what the user gave."""
+
+    format_version: int
+    settings: Settled
+    requested: Requested
+    plan: Plan
+    data_digest: str
+    encoding: Encoding = ()
+
+    @property
+    def targets(self) -> Targets:
+        return targets_of(self.plan, self.settings.ignore_label, self.settings.regions)
+
+
+class DamagedArrays(Exception):
+    pass
+
+
+def read_config(storage: Storage, run: str) -> RunConfig:
+    path = os.path.join(run, CONFIG_FILE)
+    if not storage.is_file(path):
+        raise UsageError(
+            f"{run} holds no {CONFIG_FILE}, so it is not the output of python -m train."
+        )
+    check_version(storage, path, FORMAT_VERSION)
+    return read_json(storage, path, RunConfig)
+
+
+def write_config(storage: Storage, run: str, config: RunConfig) -> None:
+    write_json(storage, os.path.join(run, CONFIG_FILE), config)
+
+
+def read_weights(storage: Storage, run: str) -> dict[str, np.ndarray]:
+    path = os.path.join(run, WEIGHTS_FILE)
+    if not storage.is_file(path):
+        raise UsageError(
+            f"{run} holds no {WEIGHTS_FILE}: its training has not ended. Run that command again "
+            "to finish it."
+        )
+    try:
+        return read_arrays(storage, path)
+    except DamagedArrays as error:
+        raise UsageError(f"{path} is damaged ({error}). Copy it again.") from None
+
+
+def write_arrays(storage: Storage, path: str, arrays: Mapping[str, np.ndarray]) -> None:
+    with storage.create(path) as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def read_arrays(storage: Storage, path: str) -> dict[str, np.ndarray]:
+    """The archive's CRCs are checked as it is read."""
+    try:
+        with np.load(io.BytesIO(storage.read(path)), allow_pickle=False) as archive:
+            return dict(archive)
+    except (zipfile.BadZipFile, ValueError, EOFError, NotImplementedError) as error:
+        raise DamagedArrays(str(error)) from None

@@ -1,0 +1,146 @@
+"""Every setting of a run. docs/training.md explains each one."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+
+from prep.findings import UsageError
+from prep.plan import Count, Network, Positive, StrictStruct, VoxelCounts
+from prep.storage import Storage, read_json
+
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+# Bounded, because JSON cannot hold infinity.
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Range = tuple[Positive, Positive]
+Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
+PRECISIONS = get_args(Precision)
+SCHEDULE_PARTS = 50
+USUAL_FOREGROUND_SHARE = 1 / 3
+
+
+class Augmentation(StrictStruct, frozen=True):
+    """The probability of each change, and its range."""
+
+    rotate: Share = 0.2
+    rotate_degrees: Annotated[float, msgspec.Meta(ge=0, le=180)] = 30.0
+    scale: Share = 0.2
+    scale_range: Range = (0.7, 1.4)
+    mirror: Share = 0.5
+    noise: Share = 0.1
+    noise_sigma: Positive = 0.1
+    blur: Share = 0.2
+    blur_sigma_range: Range = (0.5, 1.0)
+    low_resolution: Share = 0.25
+    low_resolution_range: Range = (0.5, 1.0)
+    brightness: Share = 0.15
+    brightness_range: Range = (0.75, 1.25)
+    contrast: Share = 0.15
+    contrast_range: Range = (0.75, 1.25)
+    gamma: Share = 0.3
+    inverted_gamma: Share = 0.1
+    gamma_range: Range = (0.7, 1.5)
+
+
+Strength = Literal["none", "light", "full"]
+_NO_INTENSITY = dict.fromkeys(
+    ("noise", "blur", "low_resolution", "brightness", "contrast", "gamma", "inverted_gamma"), 0.0
+)
+# Shifts and mirroring are part of every strength.
+AUGMENTATIONS: dict[Strength, Augmentation] = {
+    "none": msgspec.convert(_NO_INTENSITY | {"rotate": 0, "scale": 0}, Augmentation),
+    "light": msgspec.convert(
+        _NO_INTENSITY
+        | {"rotate": 0.5, "rotate_degrees": 12, "scale": 0.5, "scale_range": (0.88, 1.14)},
+        Augmentation,
+    ),
+    "full": Augmentation(),
+}
+
+
+class Requested(StrictStruct, frozen=True, kw_only=True):
+    """What the user asks for. None leaves the choice to the plan, the device and the budget."""
+
+    fold: Natural | Literal["all"] = 0
+    steps: Count | None = None
+    minutes: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
+    # The steps that each equal part of the schedule took under `minutes`. Giving it repeats that
+    # run.
+    pace: tuple[Natural, ...] | None = None
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**31 - 100)] = 0
+    precision: Precision = "auto"
+    patch: VoxelCounts | None = None
+    batch_size: Count | None = None
+    accumulate: Count = 1
+    filters: Count | None = None
+    architecture: Literal["light", "full"] | None = None
+    network: Network | None = None
+    deep_supervision: bool | None = None
+    optimiser: Literal["muon", "adamw"] = "muon"
+    learning_rate: Positive | None = None
+    weight_decay: Amount | None = None
+    clip_norm: Positive = 12.0
+    foreground_share: Share | None = None
+    augmentation: Augmentation | Strength | None = None
+    mirror_axes: tuple[Literal[0, 1, 2], ...] | None = None
+    ignore_label: Count | None = None
+    regions: dict[str, tuple[Count, ...]] | None = None
+    covariates: tuple[str, ...] = ()
+    init: str | None = None
+    monitor_checks: Count | None = None
+    monitor_patches: Count | None = None
+    patience: Count | None = None
+    pool_mb: Count | None = None
+    validate_cases: Natural | None = None
+    checkpoint_seconds: Amount = 120.0
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.minutes is not None:
+            raise ValueError("give steps or minutes, not both")
+        if self.pace is not None and (len(self.pace) != SCHEDULE_PARTS or not any(self.pace)):
+            raise ValueError(f"pace needs {SCHEDULE_PARTS} step counts, as a timed run writes it")
+
+
+class Settled(Requested, frozen=True, kw_only=True):
+    """The same settings with every choice made. A run's config.json holds them."""
+
+    patch: VoxelCounts
+    batch_size: Count
+    filters: Count
+    architecture: Literal["light", "full"]
+    network: Network
+    deep_supervision: bool
+    learning_rate: Positive
+    weight_decay: Amount
+    foreground_share: Share
+    augmentation: Augmentation
+    mirror_axes: tuple[Literal[0, 1, 2], ...]
+    regions: dict[str, tuple[Count, ...]]
+    pool_mb: Count
+
+    @property
+    def patches_per_step(self) -> int:
+        return self.batch_size * self.accumulate
+
+
+# These change no weight, so a run may be resumed with other values.
+FREE_ON_RESUME = ("checkpoint_seconds", "validate_cases")
+
+
+def read_settings(storage: Storage, config_file: str | None, flags: Mapping[str, Any]) -> Requested:
+    """A file of settings, or an earlier run's config.json, with the flags over it."""
+    given = read_json(storage, config_file, dict[str, Any]) if config_file else {}
+    of_budget = ["steps", "minutes", "pace"]
+    if "format_version" in given and isinstance(given.get("settings"), dict):
+        given = given["settings"]
+        of_budget += ["monitor_checks", "monitor_patches"]
+    if "steps" in flags or "minutes" in flags:
+        given |= dict.fromkeys(of_budget)
+    try:
+        return msgspec.convert(given | dict(flags), Requested, strict=False)
+    except msgspec.ValidationError as error:
+        where = f" in {config_file}" if config_file else ""
+        raise UsageError(
+            f"a setting{where} cannot be used: {error}. docs/training.md lists them."
+        ) from None

@@ -1,0 +1,1 @@
+"""A budget and a device become a patch, a batch and a network."""

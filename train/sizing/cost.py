@@ -1,0 +1,79 @@
+"""What a training step costs, in memory and in time, before its network is built."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from prep.plan import Network
+from prep.planning.network import total_stride
+from prep.scans.grid import Shape
+from train.backend.convolution import convolve
+from train.backend.device import Device
+from train.sizing.timing import seconds_of
+
+# Activations kept for the gradient, and the gradients themselves, for each filter of a stage.
+_TENSORS_PER_STAGE, _TENSORS_IN_LIGHT_STAGE = 16, 8
+# Normalisation, the loss and the augmentation are bound by memory. Each value of an activation
+# costs about as much as this many multiplications in a convolution.
+_WORK_PER_VALUE = 350
+# The optimiser's cost, for each parameter.
+_WORK_PER_PARAMETER = 900
+_PROBE_FILTERS = 32
+
+
+def _voxels(network: Network, patch: Shape) -> np.ndarray:
+    """In each stage, with the network's padding."""
+    stride = np.array(total_stride(network))
+    return np.prod(np.ceil(patch / stride) * stride) / np.cumprod(np.prod(network.strides, axis=1))
+
+
+def _weights(network: Network) -> np.ndarray:
+    """In each stage, leaving out the few that read the image or give the logits."""
+    convolutions = np.full(len(network.strides), 3.5 if network.light else 4.5)
+    convolutions[-1], convolutions[0] = 1.5, 0 if network.light else 4
+    return convolutions * np.prod(network.kernels, axis=1) * np.square(network.widths)
+
+
+def step_bytes(
+    network: Network, patch: Shape, batch_size: int, channels: int, outputs: int, precision: str
+) -> int:
+    """On one device."""
+    voxels = _voxels(network, patch)
+    tensors = np.full(len(voxels), _TENSORS_PER_STAGE)
+    tensors[0] = _TENSORS_IN_LIGHT_STAGE if network.light else _TENSORS_PER_STAGE
+    activations = (4 if precision == "float32" else 2) * (tensors * voxels) @ network.widths
+    loss_and_augmentation = 4 * voxels[0] * (8 * outputs + 12 * channels)
+    return int(batch_size * (activations + loss_and_augmentation) + 16 * _weights(network).sum())
+
+
+def step_work(network: Network, patch: Shape, batch_size: int, channels: int) -> float:
+    """In multiplications of the forward pass, the unit of `work_per_second`."""
+    voxels, weights = _voxels(network, patch), _weights(network)
+    reading = channels * math.prod(network.kernels[0]) * network.filters * (1 + 2 * network.light)
+    activations = np.full(len(voxels), 4)
+    activations[0] = 2 if network.light else 4
+    values = (activations * voxels) @ network.widths
+    per_patch = voxels @ weights + voxels[0] * reading + _WORK_PER_VALUE * values
+    return float(batch_size * per_patch + _WORK_PER_PARAMETER * weights.sum())
+
+
+def work_per_second(device: Device, precision: str) -> float:
+    """Times one convolution and its gradients, which takes a second or two."""
+    side, dtype = 128 if device.is_gpu else 32, precision.removeprefix("mixed_")
+
+    @tf.function(jit_compile=device.is_gpu, autograph=False)
+    def probe(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            tape.watch([x, kernel])
+            if device.gradients_by_planes:
+                y = convolve(x, kernel, (1, 1, 1))
+            else:
+                y = tf.nn.conv3d(x, kernel, [1] * 5, "SAME")
+        return sum(map(tf.reduce_max, tape.gradient(y, [x, kernel], y)))
+
+    with tf.device(device.names[0]):
+        x = tf.zeros((1, side, side, side, _PROBE_FILTERS), dtype)
+        kernel = tf.zeros((3, 3, 3, _PROBE_FILTERS, _PROBE_FILTERS), dtype)
+        seconds = seconds_of(lambda: float(probe(x, kernel)))
+    return len(device.names) * side**3 * 27 * _PROBE_FILTERS**2 / seconds
