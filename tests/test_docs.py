@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import save, volumes, write_csv
-from train.backend.step import Trainer
+from tests.train.runs import take_no_steps
 
 ROOT = Path(__file__).parents[1]
 # In the order in which a user meets them. The benchmarks and the examples have tests of their own.
@@ -33,7 +33,7 @@ def commands(page):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Trainer, "step", lambda *_: 0.0)  # Compiling it takes most of a tiny run.
+    take_no_steps(monkeypatch)
     monkeypatch.setattr("apache_beam.internal.gcp.auth.get_service_credentials", lambda _: None)
     rows = []
     for n in range(6):

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from train.backend.startup import prefer_onednn
+from train.backend.startup import prepare_for_api
 
 if TYPE_CHECKING:
     from train.api import build_unet, check_shapes, load_dataset, load_model
@@ -41,8 +41,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, so that `--help` and `train.model` on another back end never load TensorFlow.
+    # On demand, so that `--help` and `evaluate` load no back end.
     if name in __all__:
-        prefer_onednn()
+        prepare_for_api()
         return getattr(importlib.import_module(_HOMES.get(name, "train.api")), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

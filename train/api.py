@@ -7,22 +7,19 @@ from typing import Any, Literal
 import keras
 import msgspec
 import numpy as np
-import tensorflow as tf
 
 from prep.console import comma_list
 from prep.findings import UsageError
 from prep.scans.grid import as_shape
 from prep.storage import Path
-from train.backend.convolution import take_gradients_by_planes
-from train.backend.device import find_device
+from train.backend.startup import find_backend, require_tensorflow
 from train.backend.storage import model_storage
 from train.config.covariates import Encoding, settle_encoding, width_of
 from train.config.run_folder import read_config, read_weights
-from train.config.settings import USUAL_FOREGROUND_SHARE
 from train.config.targets import targets_of
-from train.inputs.batches import plain_patches
 from train.inputs.data import Data, open_data
-from train.inputs.supply import Shards
+from train.inputs.epochs import Epochs
+from train.inputs.shards import ShardReader, Shards
 from train.model.shapes import ShapeError, check_model, listed_samples
 from train.model.unet import unet
 from train.model.weights import model_of, set_weights
@@ -38,8 +35,8 @@ def load_dataset(
     batch_size: int | None = 2,
     covariates: Sequence[str] = (),
     seed: int = 0,
-) -> tf.data.Dataset:
-    """One epoch of `(image, label, weight)` patches, with weight 0 on padding.
+) -> Any:
+    """A `tf.data.Dataset`: one epoch of `(image, label, weight)`, with weight 0 on padding.
 
     Training patches are drawn anew in each epoch; validation has one fixed patch for each case.
     Shapes are static, except for the size of validation's last batch. With `batch_size=None` the
@@ -51,20 +48,14 @@ def load_dataset(
     shards = opened.training(fold) if training else opened.held_out(fold)
     if not shards:
         raise UsageError(f"fold {fold} of {data} holds out no case, so it has no validation split.")
-    targets, share = (
-        targets_of(opened.plan, None, {}),
-        USUAL_FOREGROUND_SHARE if training else 1.0,
-    )
-    patches = plain_patches(
-        opened,
-        shards,
-        targets,
-        as_shape(patch or opened.plan.suggested.patch),
-        share,
-        seed,
-        _encoding(opened, fold, covariates),
-        shuffle=training,
-    )
+    require_tensorflow("load_dataset")
+    from train.backend import on_tensorflow, tensorflow_data
+
+    targets, encoding = targets_of(opened.plan, None, {}), _encoding(opened, fold, covariates)
+    window = as_shape(patch or opened.plan.suggested.patch)
+    reader = ShardReader(opened, shards, on_tensorflow.find(), targets, encoding, window)
+    epochs = Epochs(reader, seed, training=training)
+    patches = tensorflow_data.dataset_of(epochs, epochs.example(), epochs.count)
     if batch_size is None:
         return patches
     if not training:
@@ -94,10 +85,10 @@ def build_unet(
     network = network_for(plan, patch or plan.suggested.patch)
     network = msgspec.structs.replace(network, filters=filters or network.filters)
     classes = len(targets_of(plan, None, {}).labels)
-    device = find_device()
-    model = unet(network, len(plan.channels), classes, device.precision(precision), seed, width)
-    if device.gradients_by_planes:
-        take_gradients_by_planes(model)
+    backend = find_backend()
+    precision = backend.device.precision(precision)
+    model = unet(network, len(plan.channels), classes, precision, seed, width)
+    backend.adapt(model, any_size=True)
     return model
 
 
@@ -109,7 +100,7 @@ def _encoding(data: Data, fold: int | str, terms: Sequence[str]) -> Encoding:
 def load_model(run: Path, *, precision: str = "float32") -> keras.Model:
     """The trained network of a finished RUN. It takes preprocessed images, as records hold them."""
     storage, path = model_storage(), os.fspath(run)
-    model = model_of(read_config(storage, path), find_device().precision(precision))
+    model = model_of(read_config(storage, path), find_backend().device.precision(precision))
     set_weights(model, read_weights(storage, path))
     return model
 

@@ -4,6 +4,7 @@ import argparse
 import math
 
 from prep.console import add_max_rejected, add_source_arguments, at_least, comma_list
+from train.backend.startup import BACKENDS
 
 
 def add_training(parser: argparse.ArgumentParser, command: str) -> None:
@@ -22,6 +23,7 @@ def add_training(parser: argparse.ArgumentParser, command: str) -> None:
             metavar="K|all",
             help="the fold to hold out and score; all trains on everything; default: 0",
         )
+    _add_backend(parser)
     add("--seed", type=at_least(0), metavar="S", help="default: 0")
     add(
         "--patch",
@@ -95,6 +97,7 @@ def add_predict(parser: argparse.ArgumentParser, _: str) -> None:
         ("--overwrite", "write every mask anew, even over a file from another program"),
     ):
         add(flag, action="store_true", help=text)
+    _add_backend(parser)
     _add_precision(parser, "auto")
     add_max_rejected(parser)
     add_source_arguments(parser)
@@ -142,6 +145,16 @@ def add_export(parser: argparse.ArgumentParser, _: str) -> None:
         "--onnx",
         action=argparse.BooleanOptionalAction,
         help="also write model.onnx; default: if the onnx extra is installed",
+    )
+
+
+def add_doctor(parser: argparse.ArgumentParser, _: str) -> None:
+    _add_backend(parser)
+
+
+def _add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend", choices=BACKENDS, help="default: tensorflow if it is installed, else jax"
     )
 
 

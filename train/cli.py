@@ -1,4 +1,4 @@
-"""`python -m train`. TensorFlow is imported only once the arguments are known to be sound."""
+"""`python -m train`. A back end is imported only once the arguments are known to be sound."""
 
 import argparse
 import sys
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from prep.console import run_command
 from train import arguments
-from train.backend.startup import load_tensorflow
+from train.backend.cache import keep_compiled_programs
+from train.backend.startup import choose_backend, find_backend
 
 if TYPE_CHECKING:
     from prep.sources.case import ListingOptions
@@ -18,6 +19,7 @@ COMMANDS = {
     "evaluate": "score any tool's masks against the truth",
     "cross-validate": "train every fold, pool their scores, and leave them as one model",
     "export": "write a SavedModel and ONNX, with a model card",
+    "doctor": "try the device, and say what to mend if it cannot be used",
     "preview": "write a picture of augmented training patches",
 }
 
@@ -39,11 +41,16 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m train") ->
     add_arguments, run = {
         "predict": (arguments.add_predict, _predict),
         "evaluate": (arguments.add_evaluate, _evaluate),
+        "doctor": (arguments.add_doctor, _doctor),
         "export": (arguments.add_export, _export),
     }.get(command, (arguments.add_training, lambda options: _train(options, command, started)))
     add_arguments(parser, command)
     options = parser.parse_args(words)
     return run_command(lambda: run(options))
+
+
+def _choose_backend(name: str | None) -> None:
+    keep_compiled_programs(choose_backend(name))
 
 
 def _train(options: argparse.Namespace, command: str, started: float) -> int:
@@ -52,6 +59,7 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
     from train.config.settings import read_settings
     from train.inputs.data import open_data
 
+    _choose_backend(vars(options).pop("backend"))
     flags = {name: value for name, value in vars(options).items() if value is not None}
     data_path, output = flags.pop("data"), flags.pop("output")
     settings = read_settings(model_storage(), flags.pop("config", None), flags)
@@ -59,7 +67,7 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
     if command != "cross-validate":
         data.training(settings.fold)
     reuse_freed_memory()
-    load_tensorflow()
+    find_backend()  # Before Keras is imported in any other way, which would print its log lines.
     if command == "preview":
         from train.fit.preview import write_preview
 
@@ -70,7 +78,7 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
         cross_validate(data, output, settings, started)
     else:
         from train.fit.run import train
-        from train.inputs.supply import Shards
+        from train.inputs.shards import Shards
 
         train(Shards(data, settings.fold), output, settings, started=started)
     return 0
@@ -87,6 +95,7 @@ def _predict(options: argparse.Namespace) -> int:
     from train.predict.masks import Options, predict_source
 
     reuse_freed_memory()
+    _choose_backend(options.backend)
     chosen = Options(
         align=options.align,
         mirror=not options.no_mirror,
@@ -120,6 +129,14 @@ def _evaluate(options: argparse.Namespace) -> int:
         align=options.align,
     )
     return 3 if evaluate(request) > options.max_rejected else 0
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from prep.machine import reuse_freed_memory
+    from train.doctor.run import doctor
+
+    reuse_freed_memory()
+    return 0 if doctor(options.backend) else 1
 
 
 def _export(options: argparse.Namespace) -> int:

@@ -39,6 +39,12 @@ def write_records(file: BinaryIO, records: Iterable[bytes]) -> tuple[str, int]:
     return digest.hexdigest(), size
 
 
+def framed(record: bytes) -> bytes:
+    """One record of a file that is not compressed, such as TensorBoard's."""
+    length = struct.pack("<Q", len(record))
+    return length + _masked_crc(length) + record + _masked_crc(record)
+
+
 def read_records(file: BinaryIO) -> Iterator[bytes]:
     stream = igzip.IGzipFile(mode="rb", fileobj=file)
     try:

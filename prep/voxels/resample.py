@@ -7,6 +7,7 @@ That gives the values of `ndimage.zoom(grid_mode=True, mode="nearest")` at BLAS'
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -77,6 +78,24 @@ def resample_planes(
             between *= row[last]
             between += held[first]
             yield between
+
+
+class Neighbours(NamedTuple):
+    """For each voxel of a new line: the two old ones around it, and the second one's weight."""
+
+    below: np.ndarray
+    above: np.ndarray
+    share_above: np.ndarray
+
+
+def linear_neighbours(old: Shape, new: Shape, coarse: int | None) -> list[Neighbours]:
+    """What `resample_planes` does on each axis, for a device to do."""
+    found = []
+    for weights in _linear_weights(old, new, coarse):
+        used = weights != 0
+        below, above = used.argmax(axis=1), used.shape[1] - 1 - used[:, ::-1].argmax(axis=1)
+        found.append(Neighbours(below, above, weights[np.arange(len(weights)), above]))
+    return found
 
 
 def resample_classes(classes: np.ndarray, shape: Shape, coarse: int | None) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The inverse of preprocessing: the network's scores become classes on the scan's own grid."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -26,6 +26,15 @@ class Restored(NamedTuple):
     probabilities: np.ndarray | None
 
 
+def background(grid: Grid, probabilities: int, order: Literal["C", "F"] = "C") -> Restored:
+    """What lies outside the crop is certain to be background."""
+    shares = None
+    if probabilities:
+        shares = np.zeros((*grid.shape, probabilities), np.float32, order="F")
+        shares[..., 0] = 1
+    return Restored(np.zeros(grid.shape, np.uint8, order=order), shares)
+
+
 def restore(
     volume: Planes,
     grid: Grid,
@@ -41,11 +50,7 @@ def restore(
     """
     cropped, axis = grid.cropped(box), volume.axis
     coarse = coarse_axis(cropped.spacing_mm, plan.spacing_mm)
-    classes = np.zeros(grid.shape, np.uint8, order="F" if axis == 2 else "C")
-    shares = None
-    if probabilities:
-        shares = np.zeros((*grid.shape, probabilities), np.float32, order="F")
-        shares[..., 0] = 1
+    classes, shares = background(grid, probabilities, "F" if axis == 2 else "C")
     planes = resample_planes(volume.planes, volume.shape, cropped.shape, coarse, axis)
     for index, plane in enumerate(planes):
         scores = scores_of(plane.reshape(-1, plane.shape[2])).reshape(*plane.shape[:2], -1)

@@ -22,7 +22,7 @@ from train.backend.step import Trainer
 from train.config.settings import Augmentation, Requested
 from train.fit.run import new_config
 from train.inputs.data import Data, open_data
-from train.inputs.supply import Shards
+from train.inputs.shards import Shards
 
 PATCH, POOL_MB, BATCH = (128, 128, 128), 600, 2
 

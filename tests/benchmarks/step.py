@@ -1,7 +1,7 @@
 """One training step, beside MONAI's DynUNet of the same shape in PyTorch, on data that it makes.
 
     python -m tests.benchmarks.step                          on a GPU, in under 8 minutes
-    KERAS_BACKEND=jax python -m tests.benchmarks.step        on a GPU host without TensorFlow
+    python -m tests.benchmarks.step --backend jax            on a GPU host without TensorFlow
     python -m tests.benchmarks.step --size hippocampus --rounds 3 --peer OTHER_VENV/bin/python
 
 Each variant runs in a process of its own. Both sides take Dice plus cross-entropy and clip,
@@ -23,14 +23,16 @@ SIZES = {
     "tiny": {"patch": [8] * 3, "channels": 2, "classes": 2, "filters": 2, "stages": 2},
 }
 BATCH = 2
+# So many steps are queued before one is waited for.
+ROW = 4
 # Each has a program and its options. PyTorch's compiler comes last, as it may take longest.
 VARIANTS = {
-    "voxshard, mixed, augmented": ("step_keras", "mixed", "augmented"),
-    "voxshard, mixed": ("step_keras", "mixed"),
-    "voxshard, float32": ("step_keras",),
+    "voxshard, mixed, augmented": ("step_voxshard", "mixed", "augmented"),
+    "voxshard, mixed": ("step_voxshard", "mixed"),
+    "voxshard, float32": ("step_voxshard",),
     "PyTorch, mixed": ("step_torch", "mixed"),
     "PyTorch, float32": ("step_torch",),
-    "voxshard, mixed, AdamW": ("step_keras", "mixed", "adamw"),
+    "voxshard, mixed, AdamW": ("step_voxshard", "mixed", "adamw"),
     "PyTorch, mixed, compiled": ("step_torch", "mixed", "compiled"),
 }
 RATIOS = {
@@ -56,8 +58,8 @@ def measure(step, wait, seconds):
     rates, started = [], time.monotonic()
     while time.monotonic() - started < seconds:
         begun = time.monotonic()
-        loss = wait([step() for _ in range(3)][-1])
-        rates.append(3 * BATCH / (time.monotonic() - begun))
+        loss = wait([step() for _ in range(ROW)][-1])
+        rates.append(ROW * BATCH / (time.monotonic() - begun))
     rate = statistics.median(rates)
     return {
         "patches_per_second": rate,
@@ -70,7 +72,7 @@ def run_variant(name, options, seconds_left):
     program, *chosen = VARIANTS[name]
     python = options.peer if program == "step_torch" else sys.executable
     switches = {one: one in chosen for one in ("mixed", "augmented", "adamw", "compiled")}
-    task = SIZES[options.size] | switches | {"seconds": options.seconds}
+    task = SIZES[options.size] | switches | {"seconds": options.seconds, "backend": options.backend}
     command = [python, "-m", f"tests.benchmarks.{program}", json.dumps(task)]
     try:
         done = subprocess.run(
@@ -102,6 +104,7 @@ def main(argv=None):
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--size", choices=SIZES, default="brain")
+    parser.add_argument("--backend", choices=("tensorflow", "jax"))
     parser.add_argument("--peer", default=sys.executable, help="a Python with torch and monai")
     parser.add_argument("--seconds", type=float, default=8, help="of timed steps for each variant")
     parser.add_argument(

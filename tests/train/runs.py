@@ -1,16 +1,19 @@
 """Short ways to configure and run tiny trainings."""
 
+import dataclasses
 import json
 
 import numpy as np
 
 import train.cli
 from tests.helpers import read_json
-from train.backend.device import find_device
+from train.backend.startup import find_backend
+from train.backend.step import Trainer
 from train.config.settings import Requested
-from train.fit.run import new_config
+from train.fit.configure import new_config
+from train.inputs.batches import sampler_of, samples_of, sent_batches
 from train.inputs.data import open_data
-from train.inputs.supply import Shards
+from train.inputs.shards import Shards
 
 TINY = ("--filters", 4, "--patch", "14,12,10")
 
@@ -34,12 +37,12 @@ def predict(run, source, output, *flags):
     )
 
 
-def configured(data, device=None, **settings):
+def configured(data, backend=None, **settings):
     opened = open_data(str(data))
     requested = Requested(
         **({"steps": 10, "filters": 4, "patch": (12, 12, 6), "precision": "float32"} | settings)
     )
-    return opened, new_config(Shards(opened, requested.fold), requested, device or find_device())
+    return opened, new_config(Shards(opened, requested.fold), requested, backend or find_backend())
 
 
 def weights(run):
@@ -63,5 +66,42 @@ def assert_same_weights(first, second, tolerance=0.0):
         np.testing.assert_allclose(first[name], second[name], atol=tolerance, rtol=0, err_msg=name)
 
 
-def batches_of(opened, config, step=0):
-    return Shards(opened, config.settings.fold).batches(config, step)
+def samples(opened, config):
+    supply = Shards(opened, config.settings.fold)
+    sampler = sampler_of(config, supply.training_shapes)
+    return samples_of(supply.pool(config, sampler.window, find_backend()), sampler)
+
+
+def trained(data, backend, steps=3, **settings):
+    opened, config = configured(data, backend, **settings)
+    trainer = Trainer(config, backend)
+    batches = sent_batches(samples(opened, config), config.settings.batch_size, backend)
+    losses = [
+        float(trainer.step([next(batches) for _ in range(config.settings.accumulate)], 1e-3))
+        for _ in range(steps)
+    ]
+    return losses, trainer
+
+
+def as_gpu(memory_bytes=10**10):
+    """The CPU's logical devices, taking every path that a GPU would."""
+    backend = find_backend()
+    device = dataclasses.replace(backend.device, is_gpu=True, memory_bytes=memory_bytes)
+    return dataclasses.replace(backend, device=device)
+
+
+def take_no_steps(monkeypatch, seen=None):
+    """Compiling the step takes most of a tiny run. `seen` gets the images of each batch."""
+
+    def step(trainer, batches, rate):
+        if seen is not None:
+            seen.append(batches[0][0].image)
+        return 0.0
+
+    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(Trainer, "rehearse", lambda *_: None)
+
+
+def exhaust_memory(*_, **__):
+    """TensorFlow's own allocator would first wait ten seconds."""
+    return np.empty(2**60, np.uint8)

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from train.augment.augmenter import Augmenter
-from train.backend.fusion import compiled
+from train.augment.augmenter import Augmenter, Batch
+from train.backend.startup import find_backend
 from train.config.settings import Augmentation
 from train.config.targets import UNLABELLED
 
@@ -36,16 +36,17 @@ def augmenter(
 def inputs(augment, image, label, batch=1, seed=0):
     offset = np.tile(np.subtract(label.shape, augment.patch) // 2, (batch, 1)).astype(np.int32)
     random = np.random.default_rng(seed).random((batch, augment.random_count), np.float32)
-    return (
+    return Batch(
         np.stack([image[..., None]] * batch).astype(np.float32),
         np.stack([label] * batch).astype(np.uint8),
         offset,
         random,
+        np.zeros((batch, 0), np.float32),
     )
 
 
 def run(augment, *arguments, **options):
-    return [np.asarray(part) for part in augment(*inputs(augment, *arguments, **options))]
+    return [np.asarray(part) for part in augment(inputs(augment, *arguments, **options))[:3]]
 
 
 def test_with_nothing_drawn_the_patch_is_copied_exactly():
@@ -121,7 +122,7 @@ def test_blur_is_gaussian():
     augment = augmenter(patch=(15, 15, 15), blur=1.0)
     impulse = np.zeros(augment.patch)
     impulse[7, 7, 7] = 1
-    *window, random = inputs(augment, impulse, impulse)
+    *window, random, _ = inputs(augment, impulse, impulse)
     found = augment.apply(*window, augment.draw(random)._replace(blur=np.float32([[0.8]])))[0]
     np.testing.assert_allclose(found[0, ..., 0], ndimage.gaussian_filter(impulse, 0.8), atol=1e-5)
 
@@ -147,7 +148,7 @@ def test_changes_are_drawn_as_often_as_the_recipe_says():
     )
 
 
-EVERYTHING = compiled(augmenter(ALL).__call__)
+EVERYTHING = find_backend().compile(augmenter(ALL).__call__)
 
 
 @given(st.integers(0, 10**6), st.sampled_from([0.0, 1.0, 1000.0]))
@@ -156,7 +157,7 @@ def test_compiled_labels_stay_valid_and_padding_stays_empty(seed, scale):
     label = np.pad(random.choice([0, 2, 5], (8, 8, 4)), 3, constant_values=UNLABELLED)
     source = np.where(label == UNLABELLED, 0, scale * random.normal(size=label.shape))
     image, classes, weight = (
-        part.numpy() for part in EVERYTHING(*inputs(augmenter(ALL), source, label, 2, seed))
+        part.numpy() for part in EVERYTHING(inputs(augmenter(ALL), source, label, 2, seed))[:3]
     )
     assert np.isfinite(image).all() and set(np.unique(classes)) <= {0, 2, 5}
     assert not classes[weight == 0].any()

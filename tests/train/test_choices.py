@@ -12,16 +12,16 @@ from prep import UsageError
 from prep.plan import Channel, Cohort, Label, Plan, Suggested
 from prep.planning.network import design_network, shrink_patch
 from prep.storage import Storage
-from train.backend.device import Device, find_device
+from train.backend.device import Device
 from train.config.run_folder import RunConfig
 from train.config.settings import AUGMENTATIONS, Requested, read_settings
 from train.model.unet import unet
-from train.sizing.choices import settle
-from train.sizing.cost import _weights, work_per_second
+from train.sizing.choices import Timer, settle
+from train.sizing.cost import _weights, step_work
 from train.sizing.timing import overrun_note, reserve_validation
 
-CPU = Device("CPU", ("/device:CPU:0",), False, 20 * 10**9, "mixed_bfloat16")
-GPU = Device("GPU", ("/device:GPU:0",), True, 80 * 10**9, "mixed_float16")
+CPU = Device("CPU", 1, False, 20 * 10**9, "mixed_bfloat16")
+GPU = Device("GPU", 1, True, 80 * 10**9, "mixed_float16")
 SPEEDS = {CPU: 6e10, GPU: 2e13}
 
 
@@ -40,9 +40,25 @@ def plan_of(shape, spacing=(1, 1, 1), cases=200, batch_size=2):
 SMALL, THICK = plan_of((40, 56, 40), batch_size=9), plan_of((512, 512, 90), (0.8, 0.8, 5))
 
 
-def chosen(plan, device=CPU, speed=None, init=None, **settings):
-    speed = speed or SPEEDS[GPU if device.is_gpu else CPU]
-    return settle(Requested(**settings), plan, device, init, speed=lambda *_: speed)
+class Machine:
+    """Its steps and its compiling take made-up time. Patches over `room` voxels do not fit it."""
+
+    def __init__(self, speed, compiling=5, room=math.inf):
+        self.speed, self.compiling, self.room = speed, compiling, room
+        self.now, self.timed = 0, []
+
+    def step(self, settings):
+        self.now += self.compiling
+        if voxels(settings) > self.room:
+            raise RuntimeError("RESOURCE_EXHAUSTED")
+        self.timed.append((settings.patch, settings.batch_size, settings.network))
+        return step_work(settings.network, settings.patch, settings.batch_size, 1) / self.speed
+
+
+def chosen(plan, device=CPU, speed=None, init=None, machine=None, **settings):
+    machine = machine or Machine(speed or SPEEDS[GPU if device.is_gpu else CPU])
+    timer = Timer(lambda: machine.now, machine.step)
+    return settle(Requested(**settings), plan, device, init, cases=plan.cohort.cases, timer=timer)
 
 
 def voxels(settings):
@@ -59,6 +75,30 @@ def test_more_time_never_gives_a_smaller_step(shape, spacing, minutes):
     less, more = (chosen(plan, minutes=factor * minutes)[0] for factor in (1, 4))
     assert voxels(less) <= voxels(more) and less.filters <= more.filters
     assert math.prod(more.patch) <= math.prod(plan.suggested.patch)
+
+
+@given(st.floats(9, 14), st.floats(0.1, 500), st.sampled_from([1, 10, 100]))
+def test_the_chosen_size_is_one_of_few_that_were_timed(exponent, minutes, compiling):
+    machine = Machine(10**exponent, compiling)
+    settings = chosen(THICK, GPU, machine=machine, minutes=minutes)[0]
+    assert (settings.patch, settings.batch_size, settings.network) in machine.timed
+    assert len(set(machine.timed)) == len(machine.timed) <= 3
+
+
+def test_compiling_counts_in_the_budget():
+    def steps(compiling):
+        fixed = {"patch": (32, 32, 32), "batch_size": 1, "filters": 8, "architecture": "light"}
+        notes = chosen(SMALL, machine=Machine(6e10, compiling), minutes=2, **fixed)[1]
+        return int(notes[0].split("roughly ")[1].split()[0].replace(",", ""))
+
+    assert steps(60) == pytest.approx(steps(0) / 2, abs=1)
+
+
+def test_a_size_that_runs_out_of_memory_gives_way_to_a_smaller_unless_it_was_given():
+    settings, notes = chosen(THICK, GPU, machine=Machine(2e13, room=2.5e6), minutes=240)
+    assert 1.5e6 < voxels(settings) <= 2.5e6 and "cut to fit" in notes[1]
+    with pytest.raises(RuntimeError, match="RESOURCE_EXHAUSTED"):
+        chosen(THICK, GPU, machine=Machine(2e13, room=1), minutes=240, patch=(64, 64, 64))
 
 
 def test_a_faster_machine_is_as_good_as_more_time():
@@ -114,8 +154,8 @@ def test_with_no_budget_one_is_chosen_and_stated():
 
 def test_steps_and_settled_settings_never_ask_the_clock():
     settled = msgspec.structs.replace(chosen(THICK, minutes=5)[0], pace=(7,) * 50)
-    assert settle(settled, THICK, CPU, speed=None)[0] == settled
-    assert settle(Requested(steps=10), THICK, CPU, speed=None)[0].network.light
+    assert settle(settled, THICK, CPU, cases=200)[0] == settled
+    assert settle(Requested(steps=10), THICK, CPU, cases=200)[0].network.light
 
 
 def test_fine_tuning_keeps_the_network_whatever_the_budget():
@@ -144,7 +184,6 @@ def test_patch_and_batch_shrink_to_the_devices_memory():
 def test_the_cost_is_estimated_for_the_real_network(light):
     network = msgspec.structs.replace(SMALL.suggested.network, filters=8, light=light)
     assert _weights(network).sum() == pytest.approx(unet(network, 1, 2).count_params(), rel=0.15)
-    assert 0 < work_per_second(find_device(), "float32") < math.inf
 
 
 def test_a_short_fine_tuning_takes_a_patch_that_suits_the_inherited_stride():

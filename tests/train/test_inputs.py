@@ -1,7 +1,7 @@
+import itertools
 import json
 import re
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,9 @@ import tensorflow as tf
 from prep import UsageError
 from prep.records.example import decode_example, encode_example
 from tests.helpers import add_case, convert, read_json, records, volumes
-from tests.train.runs import TINY, batches_of, configured, run_train
+from tests.train.runs import TINY, configured, run_train, samples, take_no_steps
 from train import ShapeError, load_dataset
 from train.inputs.data import open_data
-from train.inputs.volumes import Pool
 
 
 def test_the_documented_lines_of_stock_tensorflow_read_the_records(data):
@@ -46,10 +45,6 @@ def test_every_tensor_has_a_static_shape(data):
         for spec in load_dataset(data, patch=(8, 9, 20), batch_size=3).element_spec
     ]
     assert shapes == [(3, 8, 9, 20, 1), (3, 8, 9, 20), (3, 8, 9, 20)]
-    assert all(
-        spec.shape.is_fully_defined()
-        for spec in tf.nest.flatten(batches_of(*configured(data)).element_spec)
-    )
 
 
 def test_a_small_scan_is_centred_with_no_weight_on_its_padding(data):
@@ -71,32 +66,18 @@ def test_each_epoch_draws_other_patches(data):
     assert len(first) == 12 and first != second
 
 
-@pytest.mark.parametrize("budget", [10**9, 30_000])
-def test_cases_are_drawn_evenly_and_held_out_ones_never(data, budget):
-    opened, config = configured(data)
-    pool = Pool(opened, opened.training(0), config.targets, (12, 12, 6), budget)
-    assert pool.holds_everything == (budget > 10**6)
-    names = {record.image.tobytes(): id for id, record in records(data).items() if record.fold != 0}
-    drawn = Counter(
-        names[volume.image.tobytes()] for volume in pool.shuffled(0).take(2560).as_numpy_iterator()
-    )
-    assert len(drawn) == 8 and max(drawn.values()) - min(drawn.values()) <= 64
-
-
 def test_a_rare_label_is_found_and_an_ignored_one_gets_no_weight(tmp_path):
     image, mask = volumes(0, (60, 60, 60))
     mask[55, 5, 50], mask[:2] = 7, 3
     assert convert([add_case(tmp_path, "a", image, mask)], tmp_path / "data") == 0
-    settings = {"patch": (8, 8, 8), "batch_size": 300, "ignore_label": 3, "foreground_share": 1 / 3}
-    batches = batches_of(*configured(tmp_path / "data", fold="all", **settings))
-    window = next(iter(batches))[0]
-    patches = [
-        label[x : x + 8, y : y + 8, z : z + 8]
-        for label, (x, y, z) in zip(window.label.numpy(), window.offset.numpy(), strict=True)
-    ]
+    settings = {"patch": (8, 8, 8), "ignore_label": 3, "foreground_share": 1 / 3}
+    drawn = list(
+        itertools.islice(samples(*configured(tmp_path / "data", fold="all", **settings)), 300)
+    )
+    patches = [one.label[tuple(map(slice, one.offset.clip(0), one.offset + 8))] for one in drawn]
     # A third of the patches seek foreground, and half of those the single voxel.
     assert 0.11 < np.mean([(patch == 2).any() for patch in patches]) < 0.23
-    assert set(np.unique(window.label)) == {0, 1, 2, 255}
+    assert set(np.unique([one.label for one in drawn])) == {0, 1, 2, 255}
 
 
 @pytest.mark.parametrize("damage", ["cut", "missing", "flipped"])
@@ -112,7 +93,8 @@ def test_a_damaged_shard_is_named(data, tmp_path, damage):
         load_dataset(copy)
 
 
-def test_a_flipped_byte_in_a_streamed_shard_is_named(tmp_path, capsys):
+def test_a_flipped_byte_in_a_streamed_shard_is_named(tmp_path, capsys, monkeypatch):
+    take_no_steps(monkeypatch)
     rows = [add_case(tmp_path, f"c{seed}", *volumes(seed, (60, 60, 60))) for seed in range(3)]
     assert convert(rows, tmp_path / "data") == 0
     shard = sorted((tmp_path / "data/shards").iterdir())[-1]

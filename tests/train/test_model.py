@@ -6,8 +6,10 @@ import tensorflow as tf
 
 from prep.planning.network import design_network
 from train import DiceCrossEntropy
-from train.backend.convolution import take_gradients_by_planes
-from train.backend.fusion import _norm_activate
+from train.backend.expansion import expand_by_matrix_products
+from train.backend.normalisation import fused_norm_activate
+from train.backend.startup import find_backend
+from train.backend.tensorflow_planes import take_gradients_by_planes
 from train.model.layers import norm_activate
 from train.model.loss import sample_losses, supervised_losses
 from train.model.unet import unet, with_deep_supervision
@@ -114,18 +116,20 @@ def test_float16_survives_a_full_patch_and_large_activations():
     assert np.linalg.norm(gradients - exact) < 0.05 * np.linalg.norm(exact)
 
 
-def test_fused_normalisation_has_the_plain_ones_values_and_gradients():
+@pytest.mark.parametrize("mean", [3, 300])
+def test_fused_normalisation_has_the_plain_ones_values_and_gradients(mean):
     inputs = [
-        tf.constant(RANDOM.normal(3, 2, shape), tf.float32) for shape in ((2, 5, 4, 3, 6), 6, 6)
+        tf.constant(RANDOM.normal(centre, 2, shape), tf.float32)
+        for centre, shape in ((mean, (2, 5, 4, 3, 6)), (3, 6), (3, 6))
     ]
     upstream, results = RANDOM.normal(size=inputs[0].shape).astype(np.float32), []
-    for function in (norm_activate, _norm_activate):
+    for function in (norm_activate, fused_norm_activate(find_backend())):
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             output = function(*inputs)
         results.append([output, *tape.gradient(output, inputs, tf.constant(upstream))])
     for plain, fused in zip(*results, strict=True):
-        np.testing.assert_allclose(fused, plain, atol=1e-4)
+        np.testing.assert_allclose(fused, plain, atol=3e-5 * mean)
 
 
 @pytest.mark.parametrize(
@@ -157,3 +161,17 @@ def test_gradients_by_planes_equal_the_plain_ones(network, precision, static, to
     found, operations = traced(model)
     assert "Conv3DBackpropFilterV2" in usual_operations - operations
     assert np.linalg.norm(found - plain) < tolerance * np.linalg.norm(plain)
+
+
+def test_normalisation_does_not_drift_on_a_whole_volume():
+    volume = np.random.default_rng(0).standard_normal((1, 224, 224, 160, 2), np.float32) + 3
+    found = norm_activate(volume, np.ones(2, np.float32), np.full(2, 10, np.float32))
+    moments = [moment(found, axis=(0, 1, 2, 3), dtype=np.float64) for moment in (np.mean, np.std)]
+    np.testing.assert_allclose(moments, [[10, 10], [1, 1]], atol=1e-5)
+
+
+def test_transposed_convolutions_as_matrix_products_give_the_same_logits():
+    model, image = unet(NETWORK, 1, 2), RANDOM.normal(size=(2, 17, 15, 7, 1))
+    plain = model(image)
+    expand_by_matrix_products(model)
+    np.testing.assert_allclose(model(image), plain, atol=1e-4)

@@ -25,11 +25,11 @@ from tests.helpers import (
 )
 from tests.train.runs import predict, variant
 from train import Segmenter, load_model
-from train.backend.device import find_device
+from train.backend.startup import find_backend
 from train.config.covariates import Term
 from train.config.run_folder import read_config
 from train.model.weights import get_weights, model_of, set_weights
-from train.predict.predictor import Predictor
+from train.predict.on_device import predictor_on
 from train.predict.windows import slide
 
 
@@ -173,9 +173,11 @@ def test_the_python_call_explains_what_is_wrong_or_unusual(segmenter):
 
 
 def test_a_new_size_compiles_nothing(segmenter):
+    program, counts = segmenter._predictor.groups[0].networks[0].program, set()
     for shape in ((14, 12, 10), (40, 40, 7), (5, 31, 23)):
         assert segmenter(nibabel.Nifti1Image(two_channels(0, shape), AFFINE)).shape == shape
-    assert segmenter._predictor.networks[0].forward.experimental_get_tracing_count() == 1
+        counts.add(program.experimental_get_tracing_count())
+    assert len(counts) == 1
 
 
 def test_a_rerun_after_a_kill_writes_only_what_is_missing_or_outdated(run, tmp_path, capsys):
@@ -235,8 +237,7 @@ def test_an_ensemble_averages_logits_whatever_the_patches_and_the_number_of_clas
     ]
     image = random.normal(size=(17, 12, 9, 2)).astype(np.float16)
     grid = Grid((17, 12, 9), np.diag([*plan.spacing_mm, 1]))
-    predictor = Predictor(configs, find_device(), precision="float32")
-    predictor.load(weights)
+    predictor = predictor_on(find_backend(), configs, weights, precision="float32")
     found = predictor.predict(
         image, grid, whole(grid.shape), {"age": "55"}, probabilities=True
     ).probabilities

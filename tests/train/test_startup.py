@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
+from train.backend import cache
 from train.backend.startup import prefer_onednn
 
 PROGRAM = """
-from train.backend.startup import load_tensorflow
-load_tensorflow()
+from train.backend.startup import find_backend
+find_backend()
 from tensorflow.python.util import _pywrap_util_port
 print(_pywrap_util_port.IsMklEnabled())
 """
@@ -23,3 +24,46 @@ def test_onednn_is_on_unless_the_user_turns_it_off(monkeypatch):
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
     prefer_onednn()
     assert os.environ["TF_ENABLE_ONEDNN_OPTS"] == "0"
+
+
+COMPILING = """
+import sys
+from train.backend.cache import keep_compiled_programs
+from train.backend.startup import choose_backend, find_backend
+keep_compiled_programs(choose_backend(sys.argv[1]))
+backend = find_backend()
+import numpy as np
+print(float(backend.compile(lambda x: 3 * x * x)(np.array(2, np.float32))))
+"""
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_a_second_command_finds_its_programs_on_disk(backend, tmp_path):
+    root = tmp_path / 'a "cache" $HOME'
+
+    def stored():
+        environment = os.environ | {"VOXSHARD_CACHE": str(root)}
+        printed = subprocess.check_output(
+            [sys.executable, "-c", COMPILING, backend], env=environment
+        )
+        assert float(printed) == 12
+        return {path: path.stat().st_mtime_ns for path in root.glob("*/*") if path.stat().st_size}
+
+    assert stored() == stored() != {}
+
+
+def test_the_cache_drops_what_is_damaged_or_oldest_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"VOXSHARD_CACHE": str(tmp_path), "PATH": ""})
+    monkeypatch.delitem(sys.modules, "keras", raising=False)
+    monkeypatch.setattr(cache, "_MOST_BYTES", 20)
+    cache.keep_compiled_programs("tensorflow")
+    (folder,) = tmp_path.iterdir()
+    whole = b"\x0a\x05hello"
+    for name, content in (("old", whole), ("new", whole), ("cut", whole[:-1]), ("empty", b"")):
+        (folder / f"{name}.pb").write_bytes(content)
+    (folder / "more.pb").write_bytes(whole)
+    os.utime(folder / "old.pb", (0, 0))
+    (tmp_path / "the user's").write_bytes(100 * whole)
+    cache.keep_compiled_programs("tensorflow")
+    assert {path.stem for path in tmp_path.rglob("*.pb")} == {"new", "more"}
+    assert (tmp_path / "the user's").exists()

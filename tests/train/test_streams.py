@@ -12,8 +12,7 @@ import tensorflow as tf
 import prep
 import train
 from tests.helpers import AFFINE, add_case, assert_same_record, convert, records, volumes
-from tests.train.runs import TINY, predict, run_train
-from train.backend.step import Trainer
+from tests.train.runs import TINY, predict, run_train, take_no_steps
 
 SETTINGS = {"patch": (8, 8, 8), "filters": 2, "batch_size": 2, "precision": "float32"}
 
@@ -45,7 +44,7 @@ def test_arrays_convert_to_the_records_of_their_files(tmp_path):
 def batches(monkeypatch):
     """The windows that each step is given. Nothing is learnt, and so little is compiled."""
     seen = []
-    monkeypatch.setattr(Trainer, "step", lambda _, some, rate: seen.append(some[0][0].image) or 0.0)
+    take_no_steps(monkeypatch, seen)
     return seen
 
 

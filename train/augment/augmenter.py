@@ -25,6 +25,29 @@ _PER_SAMPLE, _PER_CHANNEL = 17, 9
 _REACH_ALLOWANCE = 1.1
 
 
+class Batch(NamedTuple):
+    """What the input pipeline sends. One sample has the same fields, without the batch axis."""
+
+    # A window: the patch with the context around it.
+    image: Tensor
+    label: Tensor
+    # The patch's first voxel within the window.
+    offset: Tensor
+    # Uniform numbers, which decide the augmentation.
+    random: Tensor
+    # It has no columns if the run has no covariates.
+    covariates: Tensor
+
+
+class Patches(NamedTuple):
+    """What the network and the loss see. `weight` is 0 on padding and on ignored voxels."""
+
+    image: Tensor
+    label: Tensor
+    weight: Tensor
+    covariates: Tensor
+
+
 class Changes(NamedTuple):
     """What is done to each sample. Those from `noise` on have a column for each channel."""
 
@@ -81,11 +104,9 @@ class Augmenter:
             )
         return as_shape([math.ceil(size - 1e-6) for size in needed / self.spacing_mm])
 
-    def __call__(
-        self, image: Tensor, label: Tensor, offset: Tensor, random: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """From windows to patches of (image, label, weight)."""
-        return self.apply(image, label, offset, self.draw(random))
+    def __call__(self, batch: Batch) -> Patches:
+        changed = self.apply(batch.image, batch.label, batch.offset, self.draw(batch.random))
+        return Patches(*changed, batch.covariates)
 
     def draw(self, random: Tensor) -> Changes:
         settings = self.settings
@@ -159,7 +180,9 @@ class Augmenter:
             image = -intensity.change_gamma(-image, changes.inverted_gamma, real)
         if settings.gamma:
             image = intensity.change_gamma(image, changes.gamma, real)
-        return image * real, ops.where(labelled, label, 0), ops.cast(labelled, "float32")
+        # Not int32, which TensorFlow would take to the host on its way to the next program.
+        classes = ops.cast(ops.where(labelled, label, 0), "uint8")
+        return image * real, classes, ops.cast(labelled, "float32")
 
 
 def augmenter_of(config: RunConfig) -> Augmenter:

@@ -1,20 +1,21 @@
-"""One trained network on the device, with its mirrored copies."""
+"""One trained network on the device: from windows to logits, with their mirrored copies."""
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Mapping
+from functools import lru_cache
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from train.backend.device import Device
-from train.backend.fusion import fuse_normalisation
+from train.backend.interface import Backend, Function, Tensor
+from train.backend.network import KEPT_PROGRAMS, PureNetwork, tuned_unet
 from train.config.covariates import Row, encode
 from train.config.run_folder import RunConfig
-from train.model.unet import CONDITION, inputs_of
-from train.model.weights import model_of
-from train.predict.windows import window_count
+from train.model.packing import Packing
+from train.model.unet import CONDITION
+from train.model.weights import Blueprint, blueprint_of, check_weights
 
 # A processor gains nothing from a batch that outgrows its cache.
 _GPU_BATCH_VOXELS, _CPU_BATCH_VOXELS = 2 * 128**3, 64**3
@@ -27,53 +28,71 @@ class Forward:
     """
 
     def __init__(
-        self, config: RunConfig, device: Device, precision: str, *, mirror: bool, before_head: bool
+        self,
+        config: RunConfig,
+        backend: Backend,
+        precision: str,
+        *,
+        mirror: bool = False,
+        before_head: bool = False,
     ) -> None:
-        self.config, self.model = config, model_of(config, device.precision(precision))
-        if not device.is_gpu:
-            fuse_normalisation(self.model)
-        self._head = self.model.get_layer("head")
-        model = keras.Model(self.model.input, self._head.input) if before_head else self.model
-        x, y, z = config.settings.patch
-        self.forward: Any = tf.function(
-            lambda *given: tf.cast(model(inputs_of(*given))[:, :x, :y, :z], tf.float32),
-            jit_compile=device.is_gpu,
-            autograph=False,
-        )
+        self.config, self._backend, device = config, backend, backend.device
+        blueprint = blueprint_of(config, device.precision(precision))
+        self._packing, self.program = _program(backend, blueprint, before_head)
         axes = [axis + 1 for axis in config.settings.mirror_axes] if mirror else []
         flips = [one for n in range(len(axes) + 1) for one in itertools.combinations(axes, n)]
-        room = max(1, (_GPU_BATCH_VOXELS if device.is_gpu else _CPU_BATCH_VOXELS) // (x * y * z))
+        voxels = _GPU_BATCH_VOXELS if device.is_gpu else _CPU_BATCH_VOXELS
+        room = max(1, voxels // math.prod(config.settings.patch))
         # A power of two, like the number of flips, so that all batches have one size.
         size = 2 ** int(math.log2(room))
         self._flips = [flips[start : start + size] for start in range(0, len(flips), size)]
-        # A scan's last batch is filled up, which must stay a small part of its work.
-        usual = window_count(config.plan.cohort.median_shape, config.settings.patch)
-        self.windows_per_batch = max(1, min(room // len(flips), usual // 4))
+        self.most_windows = max(1, room // len(flips))
 
-    def __call__(self, windows: np.ndarray, covariates: Row) -> Any:
-        """For each window, the mean over its mirrored copies."""
-        batch, total = tf.cast(windows, tf.float32), None
+    def load(self, weights: Mapping[str, np.ndarray]) -> None:
+        check_weights(self._packing.shapes, weights)
+        self._vector = self._backend.put(self._packing.pack(weights))
+        self._head = {name: one for name, one in weights.items() if name.startswith("head")}
+
+    def __call__(self, windows: Tensor, covariates: Row) -> Tensor:
+        """For each window, the mean over its mirrored copies. It stays on the device."""
         row = encode(self.config.encoding, covariates)
         rows = np.tile(row, (len(windows) * len(self._flips[0]), 1))
+        batch, total = self._backend.put(windows), None
         for flips in self._flips:
-            answers = self.forward(tf.concat([_flipped(batch, axes) for axes in flips], 0), rows)
-            for answer, axes in zip(tf.split(answers, len(flips)), flips, strict=True):
+            copies = ops.concatenate([_flipped(batch, axes) for axes in flips])
+            answers = ops.split(self.program(self._vector, copies, rows), len(flips))
+            for answer, axes in zip(answers, flips, strict=True):
                 total = _flipped(answer, axes) if total is None else total + _flipped(answer, axes)
-        copies = sum(map(len, self._flips))
-        return total if copies == 1 else tf.divide(total, copies)
+        count = sum(map(len, self._flips))
+        return total if count == 1 else ops.divide(total, count)
 
     def head(self, covariates: Row) -> tuple[np.ndarray, np.ndarray]:
         """The matrix and the bias that turn features into logits."""
-        kernel, bias = self._head.kernel.numpy()[0, 0, 0], self._head.bias.numpy()
+        kernel, bias = self._head["head/kernel"][0, 0, 0], self._head["head/bias"]
         if not self.config.encoding:
             return kernel, bias
-        row, last = (
-            encode(self.config.encoding, covariates),
-            self.model.get_layer(f"head{CONDITION}"),
-        )
-        gain = 1 + row @ last.gain.numpy()
-        return kernel * gain, bias * gain + row @ last.shift.numpy()
+        row = encode(self.config.encoding, covariates)
+        gain = 1 + row @ self._head[f"head{CONDITION}/gain"]
+        return kernel * gain, bias * gain + row @ self._head[f"head{CONDITION}/shift"]
 
 
-def _flipped(batch: Any, axes: tuple[int, ...]) -> Any:
-    return tf.reverse(batch, axes) if axes else batch
+@lru_cache(KEPT_PROGRAMS)
+def _program(backend: Backend, blueprint: Blueprint, before_head: bool) -> tuple[Packing, Function]:
+    unet = tuned_unet(backend, blueprint)
+    packing = Packing(PureNetwork(unet).shapes)
+    network = PureNetwork(
+        keras.Model(unet.input, unet.get_layer("head").input) if before_head else unet
+    )
+
+    def answer(vector: Tensor, windows: Tensor, covariates: Tensor) -> Tensor:
+        x, y, z = windows.shape[1:4]
+        found = network(packing.split(vector), ops.cast(windows, "float32"), covariates)
+        return ops.cast(found[:, :x, :y, :z], "float32")
+
+    return packing, backend.compile(answer, with_matrix_products=True)
+
+
+def _flipped(batch: Tensor, axes: tuple[int, ...]) -> Tensor:
+    for axis in axes:
+        batch = ops.flip(batch, axis)
+    return batch

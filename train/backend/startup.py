@@ -1,9 +1,31 @@
-"""Loads TensorFlow for a command, without the log lines that it prints on import."""
+"""Chooses the back end and loads it. Keras takes one for the life of the process."""
 
 import importlib
+import importlib.util
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prep.findings import UsageError
+from train.backend.interface import Backend
+
+BACKENDS = ("tensorflow", "jax")
+_INSTALL = {
+    "tensorflow": "pip install . (or '.[gpu]' for an NVIDIA card)",
+    "jax": "pip install '.[jax]' (or '.[jax-cuda]' for an NVIDIA card)",
+}
+
+
+def is_installed(package: str) -> bool:
+    """Uninstalling can leave a folder behind, which would import as an empty package."""
+    found = importlib.util.find_spec(package)
+    return found is not None and found.origin is not None
+
+
+def default_backend() -> str:
+    return "jax" if is_installed("jax") and not is_installed("tensorflow") else "tensorflow"
 
 
 def prefer_onednn() -> None:
@@ -14,11 +36,52 @@ def prefer_onednn() -> None:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
-def load_tensorflow() -> None:
-    """Set TF_CPP_MIN_LOG_LEVEL to see the log lines."""
+def prepare_for_api() -> None:
+    """A program's own choice of Keras's back end stands."""
     prefer_onednn()
-    os.environ["KERAS_BACKEND"] = "tensorflow"
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+    if default_backend() == "jax":
+        os.environ.setdefault("KERAS_BACKEND", "jax")
+
+
+def choose_backend(name: str | None) -> str:
+    """For a command. It imports nothing, and must come before anything that imports Keras."""
+    loaded = sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
+    name = name or loaded or default_backend()
+    if loaded not in (None, name):
+        raise UsageError(f"this process has loaded Keras on {loaded}. Start a new one for {name}.")
+    if not is_installed(name):
+        raise UsageError(f"the back end {name} is not installed. Run: {_INSTALL[name]}")
+    os.environ["KERAS_BACKEND"] = name
+    return name
+
+
+def find_backend() -> Backend:
+    """The one that Keras uses, with every device that it can see."""
+    prepare_for_api()
+    with _without_log_lines():
+        import keras
+
+    if (name := keras.backend.backend()) not in BACKENDS:
+        raise UsageError(f"Keras runs on {name} here. Set KERAS_BACKEND to tensorflow or jax.")
+    return importlib.import_module(f"train.backend.on_{name}").find()
+
+
+def require_tensorflow(purpose: str, *, for_keras: bool = False) -> None:
+    """Loads it for what only TensorFlow can do."""
+    if not is_installed("tensorflow"):
+        raise UsageError(f"{purpose} needs TensorFlow. Run: pip install tensorflow")
+    prefer_onednn()
+    if for_keras:
+        choose_backend("tensorflow")
+    with _without_log_lines():
+        importlib.import_module("tensorflow")
+
+
+@contextmanager
+def _without_log_lines() -> Iterator[None]:
+    """TensorFlow prints a dozen as it loads. Set TF_CPP_MIN_LOG_LEVEL to see them."""
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or "keras" in sys.modules:
+        yield
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     # Some are written before that variable is read, straight to the descriptor.
@@ -27,7 +90,7 @@ def load_tensorflow() -> None:
     try:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
-        importlib.import_module("tensorflow")
+        yield
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)

@@ -1,155 +1,159 @@
-"""One optimiser step: augment, forward, loss and gradients on each device, then one update.
+"""One optimiser step: augmentation and gradients on each device, then one update from their sum.
 
-Keras's `jit_compile` quietly turns XLA off under several replicas. So the function that gives the
-gradients is compiled, and they are summed and applied outside it, to one master copy of the
-weights.
+Those are three programs, so a change to the augmentation does not compile the network again. None
+makes the host wait.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from train.augment.augmenter import augmenter_of
-from train.backend.convolution import take_gradients_by_planes
-from train.backend.device import Device
-from train.backend.fusion import compiled, fuse_normalisation
+from train.augment.augmenter import Batch, Patches, augmenter_of
+from train.backend.interface import Backend, Function, Tensor
+from train.backend.network import KEPT_PROGRAMS, PureNetwork, tuned_unet
 from train.config.run_folder import RunConfig
-from train.model.loss import supervised_losses
-from train.model.optimiser import optimiser_of
+from train.model.loss import Membership, supervised_losses
+from train.model.optimiser import Optimiser, State
+from train.model.shapes import check_batch, check_output
 from train.model.unet import with_deep_supervision
-from train.model.weights import get_weights, model_of, set_weights
-
-_OPTIMISER = "optimiser/"
+from train.model.weights import Blueprint, blueprint_of, check_weights, get_weights
 
 
 class Trainer:
+    """`state` is replaced by each step, and never changed."""
+
+    state: State
+
     def __init__(
-        self, config: RunConfig, device: Device, augment: Callable[..., Any] | None = None
+        self, config: RunConfig, backend: Backend, augment: Callable[[Batch], Patches] | None = None
     ) -> None:
-        self._config, self._device = config, device
-        self.model, self._master, self._strides = self._build()
-        self._optimiser = optimiser_of(config.settings, self._master)
-        self._strategy = (
-            tf.distribute.MirroredStrategy(device.names) if len(device.names) > 1 else None
+        settings, regions = config.settings, config.targets.membership
+        recipe = _Recipe(
+            blueprint_of(config, settings.precision),
+            settings.deep_supervision,
+            None if regions is None else tuple(map(tuple, regions)),
+            settings.optimiser,
+            settings.patches_per_step,
         )
-        self._replica = self._master
-        if self._strategy:
-            with self._strategy.scope():
-                self._replica = self._build()[1]
-        self._replicas_stale = True
-        self._augment = compiled(augment or augmenter_of(config).__call__)
-        self._losses = compiled(self._batch_loss)
-        self._replica_gradients = tf.function(
-            self._gradients, jit_compile=device.is_gpu, autograph=False
-        )
-        self.gradients = tf.function(self._summed_gradients, autograph=False)
-        self._update = tf.function(self._apply, jit_compile=device.is_gpu, autograph=False)
-        self._broadcast = tf.function(self._copy_to_replicas, autograph=False)
-
-    def distribute(self, batches: Any) -> Any:
-        """A data set's batches reach their devices while the step before them still runs."""
-        if not isinstance(batches, tf.data.Dataset):
-            return map(self._split, batches) if self._strategy else batches
-        if self._strategy:
-            return self._strategy.experimental_distribute_dataset(batches)
-        if self._device.is_gpu:
-            return batches.apply(tf.data.experimental.prefetch_to_device(self._device.names[0], 1))
-        return batches
-
-    def one_devices_part(self, batch: Any) -> Any:
-        return self._strategy.experimental_local_results(batch)[0] if self._strategy else batch
-
-    def step(self, batches: Sequence[Any], learning_rate: float) -> Any:
-        """One update from the mean gradient of the batches.
-
-        Returns their loss, without waiting for it.
-        """
-        if self._strategy and self._replicas_stale:
-            self._broadcast()
-        total = self.gradients(batches[0], self.loss_scale)
-        for batch in batches[1:]:
-            total = tf.nest.map_structure(tf.add, total, self.gradients(batch, self.loss_scale))
-        loss, gradients = total
-        self._update(gradients, tf.constant(learning_rate, tf.float32))
-        self._replicas_stale = True
-        return loss
+        self._settings, self._backend = settings, backend
+        self._programs = _programs(backend, recipe)
+        self.augment = _augmentation(backend, augment or augmenter_of(config))
+        self.start_from(get_weights(self._programs.network.model))
 
     @property
-    def loss_scale(self) -> Any:
-        scale = getattr(self._optimiser, "dynamic_scale", None)
-        return tf.constant(1.0) if scale is None else tf.identity(scale.value)
+    def parameters(self) -> int:
+        """Without the heads of deep supervision."""
+        return self._programs.unet.count_params()
 
-    def state(self) -> dict[str, np.ndarray]:
+    def step(self, batches: Sequence[Any], learning_rate: float) -> Tensor:
+        """One update from the mean gradient of split batches. Returns their loss, yet to come."""
+        loss, self.state = self._stepped(batches, learning_rate)
+        return loss
+
+    def rehearse(self, batches: Sequence[Any], steps: int = 1) -> None:
+        """Queues whole steps and waits for them, but keeps nothing. The first one compiles."""
+        for _ in range(steps):
+            _, state = self._stepped(batches, 0.0)
+        float(state.updates)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """Those that prediction needs."""
+        found = self._programs.optimiser.packing.unpack(np.asarray(self.state.weights))
+        return {name: found[name] for name in PureNetwork(self._programs.unet).shapes}
+
+    def start_from(self, weights: Mapping[str, np.ndarray]) -> None:
+        """A head that `weights` lacks gets its first values."""
+        whole = get_weights(self._programs.network.model) | dict(weights)
+        check_weights(self._programs.network.shapes, whole)
+        self.state = self._backend.put(self._programs.optimiser.start(whole))
+
+    def stored(self, state: State) -> dict[str, np.ndarray]:
         """The weights of every head, and all that the optimiser and the loss scale remember."""
-        slots = {
-            f"{_OPTIMISER}{index}": np.array(one.numpy())
-            for index, one in enumerate(self._optimiser.variables)
-        }
-        return get_weights(self._master) | slots
+        return self._programs.optimiser.stored(state)
 
-    def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        set_weights(self._master, state)
-        for index, variable in enumerate(self._optimiser.variables):
-            variable.assign(state[f"{_OPTIMISER}{index}"])
-        self._replicas_stale = True
+    def restore(self, stored: Mapping[str, np.ndarray]) -> None:
+        check_weights(self._programs.network.shapes, stored)
+        self.state = self._backend.put(self._programs.optimiser.restored(stored))
 
-    def _split(self, batch: Any) -> Any:
-        def share(context: Any) -> Any:
-            first, step = context.replica_id_in_sync_group, context.num_replicas_in_sync
-            return tf.nest.map_structure(lambda part: part[first::step], batch)
+    def _stepped(self, batches: Sequence[Any], learning_rate: float) -> tuple[Tensor, State]:
+        programs, settings, total = self._programs, self._settings, None
+        for batch in batches[:-1]:
+            total = programs.add_gradient(self.state, self.augment(batch), total)
+        numbers = np.array([learning_rate, settings.weight_decay, settings.clip_norm], np.float32)
+        return programs.finish(self.state, self.augment(batches[-1]), total, numbers)
 
-        assert self._strategy is not None
-        return self._strategy.experimental_distribute_values_from_function(share)
 
-    def _build(self) -> tuple[keras.Model, keras.Model, list[tuple[int, ...]]]:
-        settings = self._config.settings
-        model = model_of(self._config, settings.precision)
-        if not self._device.is_gpu:
-            fuse_normalisation(model)
-        if settings.deep_supervision:
-            supervised, strides = with_deep_supervision(
-                model, self._config.settings.network, settings.seed
-            )
-        else:
-            supervised, strides = model, [(1, 1, 1)]
-        if self._device.gradients_by_planes:
-            take_gradients_by_planes(supervised)
-        return model, supervised, strides
+class _Recipe(NamedTuple):
+    """All that the programs depend on, besides the shape of a batch."""
 
-    def _batch_loss(self, label: Any, levels: list[Any], weight: Any) -> Any:
-        losses = supervised_losses(
-            label, levels, self._strides, weight, self._config.targets.membership
+    blueprint: Blueprint
+    deep_supervision: bool
+    regions: Membership | None
+    optimiser: str
+    patches_per_step: int
+
+
+class _Programs:
+    def __init__(self, backend: Backend, recipe: _Recipe) -> None:
+        self._backend, self._recipe, blueprint = backend, recipe, recipe.blueprint
+        self.unet = tuned_unet(backend, blueprint)
+        model, self._strides = self.unet, list[tuple[int, ...]]([(1, 1, 1)])
+        if recipe.deep_supervision:
+            model, self._strides = with_deep_supervision(model, blueprint.network, blueprint.seed)
+            backend.adapt(model)
+        self.network = PureNetwork(model)
+        self.optimiser = Optimiser(
+            self.network.shapes,
+            with_muon=recipe.optimiser == "muon",
+            scales_loss=blueprint.precision == "mixed_float16",
         )
-        return tf.reduce_sum(losses) / (
-            self._config.settings.batch_size * self._config.settings.accumulate
+        self._loss = backend.compile(self._loss_of)
+        self._gradient = backend.summed_over_devices(
+            backend.compile(self._gradient_of, with_matrix_products=True)
         )
+        self._update = backend.compile(self.optimiser.update, with_matrix_products=True)
+        self.add_gradient = backend.as_one_call(self._add_gradient)
+        self.finish = backend.as_one_call(self._finish)
 
-    def _gradients(self, batch: tuple[Any, ...], scale: Any) -> tuple[Any, list[Any]]:
-        window, random, *covariates = batch
-        image, label, weight = self._augment(*window, random)
-        with tf.GradientTape() as tape:
-            logits = self._replica((image, *covariates) if covariates else image, training=True)
-            loss = self._losses(label, tf.nest.flatten(logits), weight)
-            scaled = loss * scale
-        return loss, tape.gradient(scaled, self._replica.trainable_variables)
+    def _loss_of(self, label: Tensor, levels: list[Tensor], weight: Tensor) -> Tensor:
+        losses = supervised_losses(label, levels, self._strides, weight, self._recipe.regions)
+        return ops.sum(losses) / self._recipe.patches_per_step
 
-    def _summed_gradients(self, batch: Any, scale: Any) -> tuple[Any, list[Any]]:
-        if not self._strategy:
-            return self._replica_gradients(batch, scale)
-        # Given the function itself, `run` would compile all replicas together, for one device.
-        parts = self._strategy.run(lambda one: self._replica_gradients(one, scale), (batch,))
-        with tf.device(self._device.names[0]):
-            return tf.nest.map_structure(
-                lambda part: self._strategy.reduce("SUM", part, axis=None), parts
-            )
+    def _gradient_of(
+        self, shared: tuple[Tensor, Tensor], patches: Patches
+    ) -> tuple[Tensor, Tensor]:
+        (vector, loss_scale), packing = shared, self.optimiser.packing
+        image, label, weight = (tuple(part.shape) for part in patches[:3])
+        check_batch(image, label, weight, self.unet.inputs[0].shape)
 
-    def _apply(self, gradients: list[Any], learning_rate: Any) -> None:
-        self._optimiser.learning_rate = learning_rate
-        self._optimiser.apply(gradients, self._master.trainable_variables)
+        def scaled_loss(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
+            named = dict(zip(packing.shapes, weights, strict=True))
+            levels = keras.tree.flatten(self.network(named, patches.image, patches.covariates))
+            check_output(levels[0].shape, label, self._recipe.blueprint.outputs, None)
+            loss = self._loss(patches.label, levels, patches.weight)
+            return loss * loss_scale, loss
 
-    def _copy_to_replicas(self) -> None:
-        for copy, variable in zip(self._replica.weights, self._master.weights, strict=True):
-            copy.value.assign(variable.value)
+        loss, gradients = self._backend.gradients(scaled_loss, [*packing.split(vector).values()])
+        return loss, packing.join(dict(zip(packing.shapes, gradients, strict=True)))
+
+    def _add_gradient(self, state: State, patches: Any, total: Any) -> tuple[Tensor, Tensor]:
+        loss, gradient = self._gradient((state.weights, state.loss_scale), patches)
+        return (loss, gradient) if total is None else (total[0] + loss, total[1] + gradient)
+
+    def _finish(
+        self, state: State, patches: Any, total: Any, numbers: Tensor
+    ) -> tuple[Tensor, State]:
+        loss, gradient = self._add_gradient(state, patches, total)
+        return loss, self._update(state, gradient, numbers)
+
+
+_programs = lru_cache(KEPT_PROGRAMS)(_Programs)
+
+
+@lru_cache(KEPT_PROGRAMS)
+def _augmentation(backend: Backend, augment: Callable[[Batch], Patches]) -> Function:
+    return backend.on_each_device(backend.compile(lambda batch: augment(batch)))

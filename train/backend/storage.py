@@ -10,7 +10,7 @@ from typing import IO, Any
 from prep.findings import UsageError
 from prep.remote import Stat, scheme_of
 from prep.storage import Storage
-from train.backend.startup import load_tensorflow
+from train.backend.startup import require_tensorflow
 
 _STEP = 8 << 20
 
@@ -61,7 +61,7 @@ class TensorFlowFiles:
 
 @contextmanager
 def _files(path: str) -> Iterator[Any]:
-    load_tensorflow()
+    require_tensorflow(f"opening {path}")
     import tensorflow as tf
 
     if (scheme := scheme_of(path)) not in tf.io.gfile.get_registered_schemes():

@@ -23,7 +23,7 @@ from train.cross_validate.choose import choose_clean_up
 from train.fit.run import train
 from train.fit.validation import read_scores
 from train.inputs.data import Data, case_count
-from train.inputs.supply import Shards
+from train.inputs.shards import Shards
 from train.predict.clean_up import Rule, cleaned
 from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, ENSEMBLE_FILE, EnsembleFile
 from train.score.dice import Scores, dice_text, score_record, summarise

@@ -12,7 +12,7 @@ from prep.findings import UsageError
 from prep.plan import PLAN_FILE, Plan, Suggested
 from prep.remote import require_local
 from prep.storage import PARTIAL, Path, exclusive, write_json
-from train.backend.startup import load_tensorflow
+from train.backend.startup import require_tensorflow
 from train.backend.storage import model_storage
 from train.config.run_folder import RunConfig
 from train.export.card import covariate_columns, model_card
@@ -41,7 +41,7 @@ def export_model(model: Path | Sequence[Path], output: Path, *, onnx: bool | Non
         return os.path.join(output, name)
 
     with exclusive(output):
-        load_tensorflow()
+        require_tensorflow("exporting", for_keras=True)
         from train.export.graph import Graph
 
         graph, temporary = Graph(ensemble), path(f".{SAVED_MODEL}{PARTIAL}")

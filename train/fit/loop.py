@@ -3,6 +3,7 @@
 import math
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,13 +14,19 @@ import numpy as np
 
 from prep.console import progress_bar
 from prep.findings import JobError
+from train.backend.interface import Tensor
 from train.backend.step import Trainer
-from train.config.settings import Requested
+from train.config.settings import Settled
+from train.fit.board import Board
 from train.fit.checkpoints import Checkpoints, Position
-from train.fit.monitor import Board, Monitor
+from train.fit.curves import Curves, Step
+from train.fit.late import Late
+from train.fit.monitor import Monitor
 from train.fit.schedule import Schedule
+from train.model.optimiser import State
 
-_LOG_STEPS = 10
+# With this many queued, the device never waits for the host, and the clock still follows it.
+_STEPS_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,9 @@ class Budget:
 
 @dataclass
 class Loop:
-    settings: Requested
+    """No step waits for the host: losses are read, and checkpoints written, by other threads."""
+
+    settings: Settled
     trainer: Trainer
     batches: Iterator[Any]
     schedule: Schedule
@@ -42,105 +51,108 @@ class Loop:
     checkpoints: Checkpoints
     monitor: Monitor
     board: Board
+    curves: Curves
     budget: Budget
-    # The cases taken, by the time of so many patches.
-    consumed: Callable[[int], int]
 
     def run(self) -> None:
         position, schedule, clock = self.position, self.schedule, self.budget.clock
         durations = deque([self.budget.step_seconds] * 3, maxlen=200)
-        losses: list[Any] = []
-        waited, saved_at, logged_at = 0.0, clock(), clock()
+        saved_at = clock()
         with (
+            _explained_if_not_finite(self.checkpoints),
             _stop_requests() as stop,
+            Late(_STEPS_IN_FLIGHT) as reading,
+            Late(1) as saving,
             progress_bar("Training", 1.0, "", initial=schedule.progress(position.step)) as bar,
         ):
-            while True:
-                started = clock()
-                schedule.extend(
-                    position.step, self.budget.deadline - started, float(np.mean(durations))
-                )
+            while not stop.is_set():
+                started, step_seconds = clock(), sum(durations) / len(durations)
+                seconds_left = self.budget.deadline - started - reading.pending * step_seconds
+                schedule.extend(position.step, seconds_left, step_seconds)
                 if position.step == schedule.total_steps or self._out_of_patience():
                     break
-                batches = [next(self.batches) for _ in range(self.settings.accumulate)]
-                waited += clock() - started
-                rate = (self.settings.learning_rate or 0) * schedule.rate_factor(position.step)
-                losses.append(self.trainer.step(batches, rate))
-                position.step += 1
-                # Losses are read only now and then: waiting for each would leave a GPU idle.
-                if position.step % _LOG_STEPS == 0 or position.step == schedule.total_steps:
-                    loss = self._log(losses, rate, waited, clock() - logged_at)
-                    losses, waited, logged_at = [], 0.0, clock()
-                    dice = "".join(
-                        f", patch Dice {one:.3f}" for one in position.monitored_dice[-1:]
-                    )
-                    bar.set_postfix_str(
-                        f"step {position.step}, loss {loss:.3f}{dice}", refresh=False
-                    )
+                step = self._step()
+                reading.do(self._read, step)
                 durations.append(clock() - started)
-                progress = schedule.progress(position.step)
-                bar.update(progress - bar.n)
-                if (
-                    progress * (self.settings.monitor_checks or 1)
-                    >= len(position.monitored_dice) + 1
-                ):
-                    position.monitored_dice.append(self.monitor.check(self.board, position.step))
-                if stop.is_set() or clock() - saved_at >= self.settings.checkpoint_seconds:
-                    self._save(losses)
+                self._show(bar)
+                if self._check_is_due():
+                    reading.wait()
+                    dice = self.monitor.check(self.trainer.weights(), position.step)
+                    position.monitored_dice.append(dice)
+                if clock() - saved_at >= self.settings.checkpoint_seconds:
+                    saving.do(self._save, self.trainer.state, self._position_now(), step.loss)
                     saved_at = clock()
-                if stop.is_set():
-                    raise JobError(
-                        f"stopped and saved at step {position.step}. The same command goes on "
-                        "from there."
-                    )
-        self._save(losses)
+                saving.wait(1)
+            reading.wait()
+            saving.wait()
+            self._show(bar)
+            self._save(self.trainer.state, self._position_now(), 0.0)
+        if stop.is_set():
+            raise JobError(
+                f"stopped and saved at step {position.step}. The same command goes on from there."
+            )
         if position.step != schedule.total_steps:
             print(
                 f"Stopped early at step {position.step}: Dice has not risen in "
                 f"{self.settings.patience} checks."
             )
 
+    def _step(self) -> Step:
+        position, asked = self.position, time.monotonic()
+        batches = [next(self.batches) for _ in range(self.settings.accumulate)]
+        waited = time.monotonic() - asked
+        rate = self.settings.learning_rate * self.schedule.rate_factor(position.step)
+        loss = self.trainer.step(batches, rate)
+        position.step += 1
+        is_last = position.step == self.schedule.total_steps
+        return Step(position.step, is_last, rate, waited, loss, self.trainer.state.loss_scale)
+
+    def _show(self, bar: Any) -> None:
+        dice = [f"patch Dice {one:.3f}" for one in self.position.monitored_dice[-1:]]
+        bar.set_postfix_str(", ".join(filter(None, [self.curves.latest, *dice])), refresh=False)
+        bar.update(self.schedule.progress(self.position.step) - bar.n)
+
+    def _check_is_due(self) -> bool:
+        due = self.schedule.progress(self.position.step) * (self.settings.monitor_checks or 1)
+        return due >= len(self.position.monitored_dice) + 1
+
     def _out_of_patience(self) -> bool:
         history, patience = self.position.monitored_dice, self.settings.patience
         return bool(patience and history and len(history) - 1 - int(np.argmax(history)) >= patience)
 
-    def _log(self, losses: list[Any], rate: float, waited: float, seconds: float) -> float:
-        self._require_finite(losses)
-        loss = float(np.mean([float(one) for one in losses]))
-        per_step = (self.settings.batch_size or 0) * self.settings.accumulate
-        values = {
-            "loss": loss,
-            "learning_rate": rate,
-            "patches_per_second": len(losses) * per_step / seconds,
-            "cases_consumed": self.consumed(self.position.step * per_step),
-            "input_wait_share": waited / seconds,
-        }
-        if self.settings.precision == "mixed_float16":
-            values["loss_scale"] = float(self.trainer.loss_scale)
-        self.board.scalars(
-            self.position.step, {f"train/{name}": value for name, value in values.items()}
-        )
-        return loss
+    def _position_now(self) -> Position:
+        step, dice = self.position.step, list(self.position.monitored_dice)
+        return Position(step, self.budget.clock(), list(self.schedule.pace), dice)
 
-    def _save(self, losses: list[Any]) -> None:
-        state = self.trainer.state()
-        self._require_finite([*losses, *(np.abs(array).max() for array in state.values())])
-        self.position.seconds, self.position.pace = self.budget.clock(), self.schedule.pace
-        self.checkpoints.save(state, self.position)
+    def _read(self, step: Step) -> None:
+        if not math.isfinite(self.curves.add(step)):
+            raise _NotFinite(step.number)
 
-    def _require_finite(self, numbers: list[Any]) -> None:
-        if all(math.isfinite(float(number)) for number in numbers):
-            return
-        kept = self.checkpoints.paths()
-        last = (
-            f"The last good checkpoint, {kept[0]}, is kept."
-            if kept
-            else "No checkpoint had been written yet."
-        )
+    def _save(self, state: State, position: Position, loss: Tensor) -> None:
+        stored = self.trainer.stored(state)
+        if not all(np.isfinite(array).all() for array in (np.asarray(loss), *stored.values())):
+            raise _NotFinite(position.step)
+        self.checkpoints.save(stored, position)
+        self.board.flush()
+
+
+class _NotFinite(Exception):
+    """Its argument is the step."""
+
+
+@contextmanager
+def _explained_if_not_finite(checkpoints: Checkpoints) -> Iterator[None]:
+    """It names the checkpoint only once no other is being written."""
+    try:
+        yield
+    except _NotFinite as error:
+        last = "No checkpoint had been written yet."
+        if kept := checkpoints.paths():
+            last = f"The last good checkpoint, {kept[0]}, is kept."
         raise JobError(
-            f"the loss stopped being finite by step {self.position.step}. {last} "
+            f"the loss stopped being finite by step {error}. {last} "
             "Train into a new folder with a lower --learning-rate, or with --precision float32."
-        )
+        ) from None
 
 
 @contextmanager

@@ -1,19 +1,20 @@
 """`python -m train preview`: a picture of augmented patches, as the network will see them."""
 
 import io
+import itertools
 
 import msgspec
 import numpy as np
 from PIL import Image
 
 from prep.pictures import stacked, three_views
-from train.augment.augmenter import augmenter_of
-from train.backend.device import find_device
-from train.backend.fusion import compiled
+from train.augment.augmenter import Batch, augmenter_of
+from train.backend.startup import find_backend
 from train.config.settings import Requested
-from train.fit.run import new_config
+from train.fit.configure import new_config
+from train.inputs.batches import sampler_of, samples_of
 from train.inputs.data import Data
-from train.inputs.supply import Shards
+from train.inputs.shards import Shards
 
 _COLUMNS, _ROWS, _PIXELS, _GAP = 3, 6, 150, 12
 
@@ -21,14 +22,18 @@ _COLUMNS, _ROWS, _PIXELS, _GAP = 3, 6, 150, 12
 def write_preview(data: Data, output: str, requested: Requested) -> None:
     if requested.augmentation is None:
         requested = msgspec.structs.replace(requested, augmentation="full")
-    supply = Shards(data, requested.fold)
-    config = new_config(supply, requested, find_device())
-    augment = compiled(augmenter_of(config).__call__)
-    patches = (
-        supply.batches(config).map(lambda window, random, *_: augment(*window, random)).unbatch()
-    )
-    cells = []
-    for image, label, weight in patches.take(_COLUMNS * _ROWS).as_numpy_iterator():
+    # A picture needs no budget, so no step is timed: it shows the patches of a run of given steps.
+    if not (requested.steps or requested.minutes):
+        requested = msgspec.structs.replace(requested, steps=1)
+    supply, backend = Shards(data, requested.fold), find_backend().first_devices(1)
+    config = new_config(supply, requested, backend)
+    sampler, augment = sampler_of(config, supply.training_shapes), augmenter_of(config)
+    samples = samples_of(supply.pool(config, sampler.window, backend), sampler)
+    compiled, cells = backend.compile(lambda batch: augment(batch)), []
+    for sample in itertools.islice(samples, _COLUMNS * _ROWS):
+        (image,), (label,), (weight,), _ = map(
+            np.asarray, compiled(Batch(*(one[None] for one in sample)))
+        )
         shown = np.where(weight > 0, image[..., 0], image[..., 0].min())
         views = three_views(shown, label, config.targets.values, config.plan.spacing_mm, _PIXELS)
         cells.append(np.pad(np.asarray(views), [(0, _GAP), (0, _GAP), (0, 0)], constant_values=255))

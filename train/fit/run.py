@@ -4,21 +4,18 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+from collections.abc import Callable
+from contextlib import closing
 
-import msgspec
-import tensorflow as tf
+from msgspec.structs import replace
 
-from prep.findings import JobError
-from prep.storage import exclusive
-from train.augment.augmenter import augmenter_of
-from train.backend.device import Device, find_device, warn_of_unusable_card
+from prep.storage import Storage, exclusive
+from train.backend.cards import warn_of_unusable_card
+from train.backend.interface import Backend
+from train.backend.memory import LOWER_FOR_TRAINING, explained_if_out_of_memory
+from train.backend.startup import find_backend
 from train.backend.step import Trainer
-from train.config.covariates import Encoding, describe, settle_encoding
 from train.config.run_folder import (
-    FORMAT_VERSION,
     METRICS_FILE,
     WEIGHTS_FILE,
     RunConfig,
@@ -27,21 +24,22 @@ from train.config.run_folder import (
     write_arrays,
     write_config,
 )
-from train.config.settings import Requested
+from train.config.settings import Requested, Settled
+from train.fit.board import Board
 from train.fit.checkpoints import Checkpoints, Position
+from train.fit.configure import new_config
+from train.fit.curves import Curves
 from train.fit.loop import Budget, Loop
-from train.fit.monitor import Board, Monitor
+from train.fit.monitor import Monitor
 from train.fit.resume import earlier_config
 from train.fit.schedule import Schedule
 from train.fit.validation import expected_seconds, print_scores, read_scores, validate
+from train.inputs.batches import made_up_batch, sampler_of, samples_of, sent_batches
 from train.inputs.supply import Supply
-from train.model.shapes import check_model
-from train.model.weights import get_weights, set_weights, transferred
-from train.predict.predictor import Predictor
+from train.model.weights import transferred
+from train.predict.on_device import predictor_on
 from train.score.dice import Scores
-from train.sizing.choices import settle
-from train.sizing.sizes import LOWER_MEMORY
-from train.sizing.timing import overrun_note, reserve_validation, seconds_of, size_monitor
+from train.sizing.timing import overrun_note, reserve_validation, size_monitor, step_seconds
 
 
 def train(
@@ -49,96 +47,86 @@ def train(
     run: str,
     requested: Requested,
     *,
-    started: float | None = None,
-    device: Device | None = None,
+    started: float,
     masks: str | None = None,
 ) -> Scores:
     """Trains, or goes on from where this run stopped.
 
     `started` is when the command's clock began, and `masks` a folder for the held-out predictions.
     """
-    started = time.monotonic() if started is None else started
-    storage, device = supply.storage, device or find_device()
-    warn_of_unusable_card(device)
-    with exclusive(run), _explained_failures(supply):
+
+    def spent() -> float:
+        return time.monotonic() - started
+
+    storage = supply.storage
+    with exclusive(run), explained_if_out_of_memory(LOWER_FOR_TRAINING):
         config = earlier_config(storage, run, requested, supply.digest)
         if config is not None and storage.is_file(os.path.join(run, METRICS_FILE)):
             print(f"{run} is finished already, and is left as it is.")
             scores = read_scores(storage, run)
         else:
-            print(f"Device: {device.description}", flush=True)
-            config = config or new_config(supply, requested, device, time.monotonic() - started)
-            predictor = Predictor([config], device)
+            backend = find_backend()
+            warn_of_unusable_card(backend)
+            print(f"Device: {backend.device.description}, with {backend.name}", flush=True)
+            config = config or new_config(supply, requested, backend, spent)
             if not storage.is_file(os.path.join(run, WEIGHTS_FILE)):
-                config = _fit(supply, run, config, device, predictor, started)
-            predictor.load([read_weights(storage, run)])
+                config = _fit(supply, run, config, _dividing(backend, config.settings), spent)
+            predictor = predictor_on(backend, [config], [read_weights(storage, run)])
             scores = validate(supply, run, config, predictor, masks)
-            if note := overrun_note(config.settings, time.monotonic() - started):
+            if note := overrun_note(config.settings, spent()):
                 print(note)
     print_scores(scores, run)
     return scores
 
 
-def new_config(
-    supply: Supply, requested: Requested, device: Device, spent: float = 0.0
-) -> RunConfig:
-    init = read_config(supply.storage, requested.init) if requested.init else None
-    encoding: Encoding = ()
-    if requested.covariates:
-        encoding = settle_encoding(requested.covariates, *supply.covariates())
-        print(f"Covariates: {describe(encoding)}")
-    cases = supply.training_cases
-    settings, notes = settle(requested, supply.plan, device, init, cases=cases, spent=spent)
-    print(*notes, sep="\n", flush=True)
-    return RunConfig(FORMAT_VERSION, settings, requested, supply.plan, supply.digest, encoding)
+def _dividing(backend: Backend, settings: Settled) -> Backend:
+    """A run may be resumed on another machine than the one that its batch was chosen for."""
+    batch, present = settings.batch_size, backend.device.count
+    count = max(n for n in range(1, present + 1) if batch % n == 0)
+    if count < present:
+        print(f"This run's batch of {batch} divides among only {count} of the {present} devices.")
+    return backend.first_devices(count)
 
 
 def _fit(
-    supply: Supply,
-    run: str,
-    config: RunConfig,
-    device: Device,
-    predictor: Predictor,
-    started: float,
+    supply: Supply, run: str, config: RunConfig, backend: Backend, spent: Callable[[], float]
 ) -> RunConfig:
     storage, settings = supply.storage, config.settings
-    trainer, checkpoints = Trainer(config, device), Checkpoints(storage, run)
-    _describe(supply, config, trainer)
-    position = _restore(trainer, checkpoints, supply, config)
+    trainer, checkpoints = Trainer(config, backend), Checkpoints(storage, run)
+    facts = f"Precision: {settings.precision}", f"Parameters: {trainer.parameters:,}"
+    print(*facts, supply.describe(), sep="\n", flush=True)
+    position = _restore(trainer, checkpoints, storage, config)
     spent_before = position.seconds
-
-    def clock() -> float:
-        return spent_before + time.monotonic() - started
-
-    batches: Iterator[Any] = iter(trainer.distribute(supply.batches(config, position.step)))
-    first = next(batches)
-    batches = itertools.chain([first], batches)
-    _check_shapes(trainer, trainer.one_devices_part(first), config)
     schedule = Schedule(settings.steps, position.pace or list(settings.pace or ()))
-    budget, expected_steps = Budget(clock, math.inf, 1.0), schedule.total_steps
-    if expected_steps is None:
-        step_seconds = settings.accumulate * seconds_of(
-            lambda: float(trainer.gradients(first, trainer.loss_scale)[0])
-        )
+    budget = Budget(lambda: spent_before + spent(), math.inf, 1.0)
+
+    sampler = sampler_of(config, supply.training_shapes)
+    # Before any case is read. TensorFlow numbers its programs and its tensors in one series, so
+    # with readers at work, no program would have the name that it has in the cache.
+    rehearsed = [made_up_batch(config, sampler, backend)] * settings.accumulate
+    first, last = position.step, schedule.total_steps
+    if last is None:
+        seconds = step_seconds(trainer, rehearsed, backend.device)
         shapes = supply.held_out_shapes if settings.validate_cases != 0 else []
-        case_seconds = expected_seconds(shapes, predictor)
-        settings, reserve, notes = reserve_validation(
-            settings, case_seconds, clock() + step_seconds, resumed=position.step > 0
-        )
-        budget = Budget(clock, 60 * (settings.minutes or 0) - reserve, step_seconds)
-        expected_steps = position.step + max(1, int((budget.deadline - clock()) / step_seconds))
-        print(
-            *notes,
-            f"A step takes {step_seconds:.2f} s, so about {expected_steps:,} fit.",
-            sep="\n",
-            flush=True,
-        )
-    settings = size_monitor(settings, expected_steps)
-    config = msgspec.structs.replace(config, settings=settings)
+        scoring = expected_seconds(shapes, predictor_on(backend, [config], [trainer.weights()]))
+        settings, budget, expected = _by_the_clock(settings, budget.clock, seconds, scoring, first)
+    else:
+        trainer.rehearse(rehearsed)
+    del rehearsed
+    settings = size_monitor(settings, last or expected)
+    config = replace(config, settings=settings)
     write_config(storage, run, config)
 
-    monitor = Monitor(supply, config, trainer.model, device)
-    with closing(Board(run)) as board:
+    pool, per_step = supply.pool(config, sampler.window, backend), settings.patches_per_step
+    samples = itertools.islice(
+        samples_of(pool, sampler, first * per_step), last and (last - first) * per_step
+    )
+    board = Board(storage, run)
+    monitor, curves = (
+        Monitor(supply, config, backend, board),
+        Curves(board, settings, pool.turnover),
+    )
+    with closing(sent_batches(samples, settings.batch_size, backend)) as batches:
         Loop(
             settings,
             trainer,
@@ -148,30 +136,31 @@ def _fit(
             checkpoints,
             monitor,
             board,
+            curves,
             budget,
-            supply.consumed,
         ).run()
     if not settings.steps:
-        config = msgspec.structs.replace(
-            config, settings=msgspec.structs.replace(settings, pace=schedule.final_pace())
-        )
+        config = replace(config, settings=replace(settings, pace=schedule.final_pace()))
         write_config(storage, run, config)
-    write_arrays(storage, os.path.join(run, WEIGHTS_FILE), get_weights(trainer.model))
+    write_arrays(storage, os.path.join(run, WEIGHTS_FILE), trainer.weights())
     return config
 
 
-def _describe(supply: Supply, config: RunConfig, trainer: Trainer) -> None:
-    print(
-        f"Precision: {config.settings.precision}",
-        f"Parameters: {trainer.model.count_params():,}",
-        supply.describe(),
-        sep="\n",
-        flush=True,
+def _by_the_clock(
+    settings: Settled, clock: Callable[[], float], seconds: float, scoring: list[float], step: int
+) -> tuple[Settled, Budget, int]:
+    """From the seconds of one step and of each held-out case. Also gives the steps to expect."""
+    settings, reserve, notes = reserve_validation(
+        settings, scoring, clock() + seconds, resumed=step > 0
     )
+    budget = Budget(clock, 60 * (settings.minutes or 0) - reserve, seconds)
+    expected = step + max(1, int((budget.deadline - clock()) / seconds))
+    print(*notes, f"A step takes {seconds:.3g} s, so about {expected:,} fit.", sep="\n", flush=True)
+    return settings, budget, expected
 
 
 def _restore(
-    trainer: Trainer, checkpoints: Checkpoints, supply: Supply, config: RunConfig
+    trainer: Trainer, checkpoints: Checkpoints, storage: Storage, config: RunConfig
 ) -> Position:
     if saved := checkpoints.newest():
         state, position = saved
@@ -182,26 +171,7 @@ def _restore(
         )
         return position
     if init := config.settings.init:
-        old, old_config = read_weights(supply.storage, init), read_config(supply.storage, init)
-        set_weights(trainer.model, transferred(get_weights(trainer.model), config, old, old_config))
+        old, old_config = read_weights(storage, init), read_config(storage, init)
+        trainer.start_from(transferred(trainer.weights(), config, old, old_config))
         print(f"Starting from the weights of {init}.")
     return Position()
-
-
-def _check_shapes(trainer: Trainer, batch: Any, config: RunConfig) -> None:
-    window, random, *covariates = batch
-    augment = tf.function(augmenter_of(config).__call__, autograph=False)
-    image, label, weight = map(tuple, augment.get_concrete_function(*window, random).output_shapes)
-    outputs, others = len(config.targets.output_names), [tuple(one.shape) for one in covariates]
-    check_model(trainer.model, image, label, weight, outputs, None, others)
-
-
-@contextmanager
-def _explained_failures(supply: Supply) -> Iterator[None]:
-    try:
-        yield
-    except tf.errors.ResourceExhaustedError:
-        raise JobError(f"the device ran out of memory. {LOWER_MEMORY}") from None
-    except tf.errors.OpError:
-        supply.explain_failure()
-        raise

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from prep.ahead import ahead, read_ahead
 from prep.console import progress_bar
 from prep.findings import counted
+from prep.records.record import Record
 from prep.scans.grid import Shape
 from prep.scans.write import mask_file_name, nifti_image, save
 from prep.storage import Storage, read_json, write_json
@@ -16,7 +18,7 @@ from train.config.run_folder import METRICS_FILE, RunConfig
 from train.inputs.supply import Supply
 from train.predict.predictor import Predictor
 from train.predict.windows import window_count
-from train.score.dice import Scores, dice_text, score_record, summarise
+from train.score.dice import CaseScores, Scores, dice_text, score_record, summarise
 from train.sizing.timing import seconds_of
 
 # Reading a record, blending, resampling and counting, for each voxel of each channel and class.
@@ -30,17 +32,25 @@ def validate(
     targets, held_out = config.targets, len(supply.held_out_shapes)
     most = config.settings.validate_cases
     count = held_out if most is None else min(most, held_out)
+
+    def predicted(record: Record) -> tuple[Record, np.ndarray]:
+        found = predictor.predict(record.image, record.source_grid, record.crop, record.covariates)
+        return record, found.classes
+
+    def scored(prediction: tuple[Record, np.ndarray]) -> CaseScores:
+        record, classes = prediction
+        if masks:
+            image = nifti_image(targets.values_of(classes), record.source_grid.affine)
+            save(supply.storage, os.path.join(masks, mask_file_name(record.case_id)), image)
+        return score_record(record, classes, targets)
+
     cases = []
     if count:
+        # While the network has one scan, a thread reads the next and another scores the last.
+        records = read_ahead(itertools.islice(supply.held_out(), count))
         with progress_bar("Validating", count) as bar:
-            for record in itertools.islice(supply.held_out(), count):
-                predicted = predictor.predict(
-                    record.image, record.source_grid, record.crop, record.covariates
-                ).classes
-                if masks:
-                    image = nifti_image(targets.values_of(predicted), record.source_grid.affine)
-                    save(supply.storage, os.path.join(masks, mask_file_name(record.case_id)), image)
-                cases.append(score_record(record, predicted, targets))
+            for case in ahead(scored, map(predicted, records)):
+                cases.append(case)
                 bar.update()
     scores = summarise(cases, targets, held_out)
     write_json(supply.storage, os.path.join(run, METRICS_FILE), scores)
@@ -51,13 +61,17 @@ def expected_seconds(shapes: Sequence[Shape], predictor: Predictor) -> list[floa
     """For each case in the order of validation, from the time of one batch of windows."""
     if not shapes:
         return []
-    (network,) = predictor.networks
-    config, size = network.config, network.windows_per_batch
-    windows = np.zeros((size, *config.settings.patch, len(config.plan.channels)), np.float16)
-    batch_seconds = seconds_of(lambda: np.asarray(network(windows, {})))
+    ((patch, size, (network,)),) = predictor.groups
+    config = network.config
+    windows = np.zeros((size, *patch, len(config.plan.channels)), np.float16)
+
+    def answer() -> float:
+        return float(network(windows, {})[0, 0, 0, 0, 0])  # On a GPU, the rest would stay there.
+
+    batch_seconds = seconds_of(answer)
     values = len(config.plan.channels) + len(config.plan.labels)
     return [
-        batch_seconds * math.ceil(window_count(shape, config.settings.patch) / size)
+        batch_seconds * math.ceil(window_count(shape, patch) / size)
         + _SECONDS_PER_VALUE * values * math.prod(shape)
         for shape in shapes
     ]

@@ -8,26 +8,23 @@ into a graph.
 import hashlib
 import itertools
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from queue import Queue
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
-
 from prep.ahead import ahead
 from prep.findings import Finding, UsageError, counted
 from prep.plan import Plan
-from prep.records.record import Record, encode_record
+from prep.records.record import Record
 from prep.scans.grid import Shape, as_shape
 from prep.storage import Storage
-from train.augment.augmenter import augmenter_of
+from train.backend.interface import Backend
 from train.config.covariates import Row, covariate_warnings, encode
 from train.config.run_folder import RunConfig
-from train.inputs.batches import plain_drawer, window_drawer, window_shape
 from train.inputs.elements import Element, element_of
-from train.inputs.volumes import Volume, parse_volume
+from train.inputs.pool import Pool, Turnover
+from train.inputs.volumes import Volume, volume_of
 
 Cases = Iterable[Any] | Callable[[], Iterable[Any]]
 _MIXED_CASES, _MOST_WARNINGS = 16, 5
@@ -63,8 +60,9 @@ class Stream:
         self.storage, self.plan, self.training_cases = storage, plan, training_cases
         self.digest = hashlib.sha256(plan.voxel_settings).hexdigest()[:32]
         self._rest, self._patches_per_case = rest, patches_per_case
-        self._consumed, self._warned = 0, Counter[str]()
-        self._first, self._held_out = (list(map(self._record, some)) for some in (first, held_out))
+        self._warned = Counter[str]()
+        self._first, self._held_out = (list(map(self._record, part)) for part in (first, held_out))
+        self.training_shapes: list[Shape] = [as_shape(one.label.shape) for one in self._first]
         self.held_out_shapes: list[Shape] = [as_shape(one.label.shape) for one in self._held_out]
 
     def describe(self) -> str:
@@ -76,54 +74,33 @@ class Stream:
 
     def covariates(self) -> tuple[Mapping[str, Row], Mapping[str, Row]]:
         first, held_out = (
-            {one.case_id: one.covariates for one in some} for some in (self._first, self._held_out)
+            {one.case_id: one.covariates for one in part} for part in (self._first, self._held_out)
         )
         return first, held_out
 
-    def batches(self, config: RunConfig, step: int) -> Iterator[Any]:
-        settings, augmenter = config.settings, augmenter_of(config)
-        window = window_shape(augmenter, [one.label.shape for one in self._first])
+    def monitored(self) -> list[Record]:
+        return self._held_out or self._first
 
-        def later(element: Element) -> Volume:
+    def pool(self, config: RunConfig, window: Shape, backend: Backend) -> Pool:
+        settings = config.settings
+        turnover = Turnover(_MIXED_CASES, 0, self._patches_per_case, settings.pool_mb * 10**6)
+        # An iterable cannot be skipped through, so a resumed run reads it from its start.
+        return Pool(lambda _: self._volumes(config, window), turnover, settings.seed)
+
+    def _volumes(self, config: RunConfig, window: Shape) -> Iterator[Volume]:
+        def later(element: Element) -> Record:
             with element.named_faults():
                 self._warn(covariate_warnings(config.encoding, element.covariates), element)
-            return _volume(self._record(element), config, window)
+            return self._record(element)
 
-        first = (_volume(record, config, window) for record in self._first)
-        volumes = self._mixed(itertools.chain(first, ahead(later, self._rest)), config)
-        drawer = window_drawer(augmenter, window, settings.foreground_share or 0, settings.seed)
-        draw = _for_any_size(drawer)
-        drawn = step * config.settings.batch_size * settings.accumulate
-        samples = (draw(np.int64(n), volume) for n, volume in enumerate(volumes, drawn))
-        while True:
-            batch = list(itertools.islice(samples, config.settings.batch_size))
-            yield tf.nest.map_structure(lambda *parts: tf.stack(parts), *batch)
-
-    def monitored_patches(self, config: RunConfig) -> Iterator[Any]:
-        draw = plain_drawer(config.settings.patch, len(self.plan.channels), 1.0)
-        for number, record in enumerate(self._held_out or self._first):
-            yield draw(_volume(record, config, config.settings.patch), [0, number])
-
-    def consumed(self, patches: int) -> int:
-        return self._consumed
-
-    def explain_failure(self) -> None:
-        """No case has been near a file."""
-
-    def _mixed(self, volumes: Iterator[Volume], config: RunConfig) -> Iterator[Volume]:
-        """Patches come from the last few cases, and a new case joins every few patches."""
-        random, pool = np.random.default_rng(config.settings.seed), deque[Volume]()
-        budget = (config.settings.pool_mb or 0) * 1_000_000
-        for volume in volumes:
-            self._consumed += 1
-            pool.append(volume)
-            while len(pool) > _MIXED_CASES or (len(pool) > 1 and _bytes(pool) > budget):
-                pool.popleft()
-            yield volume
-            for _ in range(self._patches_per_case - 1):
-                yield pool[random.integers(len(pool))]
+        count = 0
+        for record in itertools.chain(self._first, ahead(later, self._rest)):
+            count += 1
+            yield volume_of(
+                record, encode(config.encoding, record.covariates), config.targets, window
+            )
         raise UsageError(
-            f"the cases ran out after {counted(self._consumed, 'case')}, before training's end. "
+            f"the cases ran out after {counted(count, 'case')}, before training's end. "
             "Give a list, or a function that starts them again; or fewer steps, or more "
             "patches_per_case."
         )
@@ -139,35 +116,3 @@ class Stream:
             if (count := self._warned[finding.code]) <= _MOST_WARNINGS:
                 last = " No more of this kind are shown." if count == _MOST_WARNINGS else ""
                 print(f"warning: {finding.of_case(str(element.case.case))}{last}", file=sys.stderr)
-
-
-def _volume(record: Record, config: RunConfig, window: Shape) -> Volume:
-    covariates = tf.constant(encode(config.encoding, record.covariates))
-    channels = len(config.plan.channels)
-    return parse_volume(encode_record(record), covariates, channels, config.targets, window)
-
-
-def _bytes(volumes: Iterable[Volume]) -> int:
-    return sum(
-        2 * one.image.shape.num_elements() + one.label.shape.num_elements() for one in volumes
-    )
-
-
-def _for_any_size(draw: Callable[[Any, Volume], Any]) -> Callable[[Any, Volume], Any]:
-    """Traced once, for a signature that the first volume gives and that leaves its sizes open."""
-    traced = None
-
-    def call(number: Any, volume: Volume) -> Any:
-        nonlocal traced
-        if traced is None:
-            exact = Volume(*map(tf.TensorSpec.from_tensor, volume))
-            spec = exact._replace(
-                image=tf.TensorSpec([None] * 3, volume.image.dtype),
-                label=tf.TensorSpec([None] * 3, volume.label.dtype),
-                locations=tf.TensorSpec([None, 4], volume.locations.dtype),
-            )
-            signature = [tf.TensorSpec([], tf.int64), spec]
-            traced = tf.function(draw, input_signature=signature, autograph=False)
-        return traced(number, volume)
-
-    return call

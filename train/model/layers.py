@@ -1,9 +1,11 @@
 """The U-Net's own layers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 Tensor = Any
@@ -12,11 +14,34 @@ EPSILON = 1e-5
 SLOPE = 0.01
 
 
+@keras.saving.register_keras_serializable("voxshard")
+class HeNormal(keras.initializers.Initializer):
+    """Drawn by NumPy, so that one seed gives one network on every back end."""
+
+    def __init__(self, variance: float, seed: int) -> None:
+        self.variance, self.seed = variance, seed
+
+    def __call__(self, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        normal = np.random.default_rng(self.seed).standard_normal(tuple(shape), np.float32)
+        deviation = math.sqrt(self.variance / math.prod(shape[:-1]))
+        return ops.convert_to_tensor(deviation * normal, dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"variance": self.variance, "seed": self.seed}
+
+
+def _spatial_mean(x: Tensor) -> Tensor:
+    # One axis at a time. Over all three at once, TensorFlow's float32 sum drifts on a large volume.
+    for axis in _SPACE:
+        x = ops.mean(x, axis=axis, keepdims=True)
+    return x
+
+
 def norm_activate(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
     # Statistics run in float32: the square of an activation of 300 passes float16's 65,504.
     wide = ops.cast(x, "float32")
-    centred = wide - ops.mean(wide, axis=_SPACE, keepdims=True)
-    variance = ops.mean(ops.square(centred), axis=_SPACE, keepdims=True)
+    centred = wide - _spatial_mean(wide)
+    variance = _spatial_mean(ops.square(centred))
     normal = centred * (scale * ops.rsqrt(variance + EPSILON)) + offset
     return ops.leaky_relu(ops.cast(normal, x.dtype), SLOPE)
 

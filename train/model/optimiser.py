@@ -1,101 +1,118 @@
-"""Muon for the kernels and Adam for the rest, with clipping and, for float16, loss scaling."""
+"""Muon for the kernels and Adam for the rest, with clipping and, for float16, loss scaling.
 
-import math
-from collections.abc import Sequence
-from typing import Any
+An update is a pure function with no branch, so the host never has to learn whether a step
+overflowed, and a state can be saved while later steps run.
+"""
 
-import keras
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
 from keras import ops
 
-from train.config.settings import Requested
+from train.model import muon
 from train.model.layers import Tensor
+from train.model.packing import Packing
 
 _MOMENTUM, _SQUARES_MOMENTUM, _TINY = 0.9, 0.99, 1e-7
-# The quintic of Jordan et al., which takes singular values to about 1 in five rounds.
-_QUINTIC = (3.4445, -4.7750, 2.0315)
-# Five rounds from one Gram matrix would blow up a GPU's ten-bit rounding; three at most do not.
-_ROUNDS = (2, 3)
-# The size of a typical Adam update, so that one rate and one decay suit both.
-_UPDATE_RMS = 0.2
+_FIRST_SCALE, _STEPS_TO_DOUBLE = 2.0**15, 2000
+_PREFIX = "optimiser/"
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """A tall matrix with its singular values near 1.
+class State(NamedTuple):
+    """Vectors and numbers, all float32: TensorFlow would keep whole numbers on the host."""
 
-    The rounds work on its Gram matrix, which for a convolution is 27 times smaller.
-    """
-    identity, (a, b, c) = ops.eye(matrix.shape[1]), _QUINTIC
-    matrix = matrix * ops.rsqrt(ops.sum(ops.square(matrix)) + 1e-30)
-    for rounds in _ROUNDS:
-        gram, product = ops.einsum("ki,kj->ij", matrix, matrix), None
-        for left in reversed(range(rounds)):
-            factor = a * identity + ops.matmul(gram, b * identity + c * gram)
-            product = factor if product is None else ops.matmul(product, factor)
-            if left:
-                gram = ops.matmul(factor, ops.matmul(gram, factor))
-        matrix = ops.matmul(matrix, product)
-    return matrix
+    weights: Tensor
+    means: Tensor
+    # Of Adam's weights only.
+    squares: Tensor
+    updates: Tensor
+    loss_scale: Tensor
+    steps_at_this_scale: Tensor
 
 
-class Muon(keras.optimizers.Optimizer):
-    """Moves each of `kernels` equally far in all its directions. Keras's own Muon leaves
-    convolutions to Adam.
-    """
+class Optimiser:
+    """`shapes` has the network's weights in Keras's order, which is that of a checkpoint."""
 
-    def __init__(self, kernels: Sequence[Any], **options: Any) -> None:
-        super().__init__(**options)
-        self._kernels = frozenset(map(self._var_key, kernels))
-
-    def build(self, variables: Sequence[Any]) -> None:
-        super().build(variables)
-        self._means = [self.add_variable_from_reference(one, "mean") for one in variables]
-        self._squares = {
-            index: self.add_variable_from_reference(one, "square")
-            for index, one in enumerate(variables)
-            if self._var_key(one) not in self._kernels
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, ...]], *, with_muon: bool, scales_loss: bool
+    ) -> None:
+        self._names, self._scales_loss = list(shapes), scales_loss
+        kernels = {
+            name: shape
+            for name, shape in shapes.items()
+            if with_muon and name.endswith("/kernel") and not name.startswith("head")
         }
+        undecayed = {name: shape for name, shape in shapes.items() if len(shape) == 1}
+        others = {name: shape for name, shape in shapes.items() if name not in kernels}
+        # The vector holds what does not decay, then the rest of Adam's weights, then Muon's.
+        self._undecayed = Packing(undecayed).size
+        self._adam, self._muon = Packing(undecayed | others), Packing(kernels)
+        self.packing = Packing(undecayed | others | kernels)
 
-    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
-        index = self._get_variable_index(variable)
-        mean = _MOMENTUM * self._means[index] + (1 - _MOMENTUM) * gradient
-        self.assign(self._means[index], mean)
-        if index in self._squares:
-            square = self._squares[index]
-            updated = _SQUARES_MOMENTUM * square + (1 - _SQUARES_MOMENTUM) * ops.square(gradient)
-            self.assign(square, updated)
-            count = ops.cast(self.iterations + 1, "float32")
-            unbiased = ops.sqrt(1 - _SQUARES_MOMENTUM**count) / (1 - _MOMENTUM**count)
-            direction = unbiased * mean / (ops.sqrt(updated) + _TINY)
-        else:
-            direction = _direction(_MOMENTUM * mean + (1 - _MOMENTUM) * gradient)
-        self.assign_sub(variable, learning_rate * direction)
+    def start(self, weights: Mapping[str, np.ndarray]) -> State:
+        means, squares = (np.zeros(one.size, np.float32) for one in (self.packing, self._adam))
+        numbers = (0, _FIRST_SCALE if self._scales_loss else 1, 0)
+        return State(self.packing.pack(weights), means, squares, *map(np.float32, numbers))
+
+    def update(self, state: State, gradient: Tensor, settings: Tensor) -> State:
+        """`gradient` is of the scaled loss. `settings` are the rate, the decay and the clip."""
+        rate, decay, clip_norm = ops.unstack(settings)
+        gradient = gradient / state.loss_scale
+        norm, adam = ops.sqrt(ops.sum(ops.square(gradient))), self._adam.size
+        gradient = gradient * (clip_norm / ops.maximum(norm, clip_norm))
+        updates = state.updates + 1
+        means = _mixed(state.means, gradient, _MOMENTUM)
+        squares = _mixed(state.squares, ops.square(gradient[:adam]), _SQUARES_MOMENTUM)
+        unbiased = ops.sqrt(1 - _SQUARES_MOMENTUM**updates) / (1 - _MOMENTUM**updates)
+        direction = [unbiased * means[:adam] / (ops.sqrt(squares) + _TINY)]
+        if self._muon.shapes:
+            ahead = self._muon.split(_mixed(means[adam:], gradient[adam:], _MOMENTUM))
+            direction.append(self._muon.join(muon.directions(ahead)))
+        kept, decaying = state.weights[: self._undecayed], state.weights[self._undecayed :]
+        weights = ops.concatenate([kept, decaying - decaying * (decay * rate)])
+        weights = weights - rate * ops.concatenate(direction)
+        new = state._replace(weights=weights, means=means, squares=squares, updates=updates)
+        return _rescaled(state, new, ops.isfinite(norm)) if self._scales_loss else new
+
+    def stored(self, state: State) -> dict[str, np.ndarray]:
+        """As a checkpoint holds it; see docs/formats.md."""
+        state = State(*map(np.asarray, state))
+        updates, unused_rate = state.updates.astype(np.int64), np.zeros((), np.float32)
+        slots = [updates, unused_rate]
+        if self._scales_loss:
+            slots += [state.steps_at_this_scale.astype(np.int64), state.loss_scale, *slots]
+        for found in (self.packing.unpack(state.means), self._adam.unpack(state.squares)):
+            slots += [found[name] for name in self._names if name in found]
+        numbered = {f"{_PREFIX}{index}": slot for index, slot in enumerate(slots)}
+        return self.packing.unpack(state.weights) | numbered
+
+    def restored(self, stored: Mapping[str, np.ndarray]) -> State:
+        slots = (stored[f"{_PREFIX}{index}"] for index in range(len(stored)))
+        numbers = [next(slots) for _ in range(6 if self._scales_loss else 2)]
+        means = {name: next(slots) for name in self._names}
+        squares = {name: next(slots) for name in self._names if name in self._adam.shapes}
+        steps, scale = numbers[2:4] if self._scales_loss else (0, 1)
+        return State(
+            self.packing.pack(stored),
+            self.packing.pack(means),
+            self._adam.pack(squares),
+            *map(np.float32, (numbers[-2], scale, steps)),
+        )
 
 
-def _direction(kernel: Tensor) -> Tensor:
-    matrix = ops.reshape(kernel, (-1, kernel.shape[-1]))
-    rows, columns = matrix.shape
-    if rows >= columns:
-        matrix = orthogonalised(matrix)
-    else:
-        matrix = ops.transpose(orthogonalised(ops.transpose(matrix)))
-    return ops.reshape(matrix, kernel.shape) * (_UPDATE_RMS * math.sqrt(max(rows, columns)))
+def _mixed(old: Tensor, new: Tensor, momentum: float) -> Tensor:
+    return momentum * old + (1 - momentum) * new
 
 
-def optimiser_of(settings: Requested, model: keras.Model) -> Any:
-    variables = model.trainable_variables
-    hidden = [
-        layer.kernel
-        for layer in model.layers
-        if hasattr(layer, "kernel") and not layer.name.startswith("head")
-    ]
-    optimiser = Muon(
-        hidden if settings.optimiser == "muon" else [],
-        learning_rate=settings.learning_rate,
-        weight_decay=settings.weight_decay,
-        global_clipnorm=settings.clip_norm,
+def _rescaled(old: State, new: State, finite: Tensor) -> State:
+    """An overflow drops its step, and halves the scale. A long row without one doubles it."""
+    steps = old.steps_at_this_scale + 1
+    doubles = steps >= _STEPS_TO_DOUBLE
+    kept = State(
+        *(ops.where(finite, after, before) for after, before in zip(new, old, strict=True))
     )
-    optimiser.exclude_from_weight_decay([one for one in variables if len(one.shape) == 1])
-    if settings.precision == "mixed_float16":
-        optimiser = keras.optimizers.LossScaleOptimizer(optimiser)
-    optimiser.build(variables)
-    return optimiser
+    return kept._replace(
+        loss_scale=old.loss_scale * ops.where(finite, ops.where(doubles, 2.0, 1.0), 0.5),
+        steps_at_this_scale=ops.where(finite & ~doubles, steps, 0.0),
+    )

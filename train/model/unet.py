@@ -14,7 +14,7 @@ import numpy as np
 from prep.plan import Network
 from prep.planning.network import total_stride
 from prep.scans.grid import as_shape
-from train.model.layers import Condition, CropLike, NormActivation, PadToMultiple, Tensor
+from train.model.layers import Condition, CropLike, HeNormal, NormActivation, PadToMultiple, Tensor
 
 CONDITION = "_condition"
 _UNIT = (1, 1, 1)
@@ -51,7 +51,7 @@ def unet(
         return {
             "name": name,
             "dtype": precision,
-            "kernel_initializer": keras.initializers.VarianceScaling(variance, seed=draw),
+            "kernel_initializer": HeNormal(variance, draw),
             "data_format": "channels_last",
         }
 
@@ -123,9 +123,7 @@ def with_deep_supervision(
         head = keras.layers.Conv3D(
             model.output.shape[-1],
             1,
-            kernel_initializer=keras.initializers.VarianceScaling(
-                _HEAD_VARIANCE, seed=seed + stage
-            ),
+            kernel_initializer=HeNormal(_HEAD_VARIANCE, seed + stage),
             data_format="channels_last",
             name=f"head{stage}",
             dtype=features.dtype_policy,

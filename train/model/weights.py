@@ -1,12 +1,13 @@
 """A model's weights by name, which is how they are saved and carried from one run to another."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from prep.findings import UsageError, sizes_text
+from prep.plan import Network
 from train.config.covariates import width_of
 from train.config.run_folder import RunConfig
 from train.model.unet import CONDITION, image_layers, unet
@@ -14,19 +15,31 @@ from train.model.unet import CONDITION, image_layers, unet
 _HEAD = "head/"
 
 
-def model_of(config: RunConfig, precision: str) -> keras.Model:
+class Blueprint(NamedTuple):
+    """The arguments of `unet`. Runs with equal ones share a compiled network."""
+
+    network: Network
+    channels: int
+    outputs: int
+    precision: str
+    seed: int
+    covariates: int
+
+    def build(self) -> keras.Model:
+        return unet(*self)
+
+
+def blueprint_of(config: RunConfig, precision: str) -> Blueprint:
     channels, outputs = len(config.plan.channels), len(config.targets.output_names)
-    return unet(
-        config.settings.network,
-        channels,
-        outputs,
-        precision,
-        config.settings.seed,
-        width_of(config.encoding),
-    )
+    settings, covariates = config.settings, width_of(config.encoding)
+    return Blueprint(settings.network, channels, outputs, precision, settings.seed, covariates)
 
 
-def _variables(model: keras.Model) -> dict[str, Any]:
+def model_of(config: RunConfig, precision: str) -> keras.Model:
+    return blueprint_of(config, precision).build()
+
+
+def named_variables(model: keras.Model) -> dict[str, Any]:
     return {
         f"{layer.name}/{variable.name}": variable
         for layer in model.layers
@@ -35,18 +48,24 @@ def _variables(model: keras.Model) -> dict[str, Any]:
 
 
 def get_weights(model: keras.Model) -> dict[str, np.ndarray]:
-    return {name: np.array(variable.numpy()) for name, variable in _variables(model).items()}
+    return {name: np.array(variable.numpy()) for name, variable in named_variables(model).items()}
 
 
 def set_weights(model: keras.Model, weights: Mapping[str, np.ndarray]) -> None:
-    for name, variable in _variables(model).items():
-        if name not in weights or weights[name].shape != tuple(variable.shape):
+    variables = named_variables(model)
+    check_weights({name: tuple(one.shape) for name, one in variables.items()}, weights)
+    for name, variable in variables.items():
+        variable.assign(weights[name])
+
+
+def check_weights(shapes: Mapping[str, tuple[int, ...]], weights: Mapping[str, np.ndarray]) -> None:
+    for name, shape in shapes.items():
+        if name not in weights or weights[name].shape != shape:
             found = sizes_text(weights[name].shape) if name in weights else "absent"
             raise UsageError(
                 f"the weights do not fit config.json: {name} is {found}, and the network needs "
-                f"{sizes_text(variable.shape)}. Take both files from one run."
+                f"{sizes_text(shape)}. Take both files from one run."
             )
-        variable.assign(weights[name])
 
 
 def transferred(

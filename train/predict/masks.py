@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -19,15 +18,15 @@ from prep.sources.case import Case, ListingOptions, Source
 from prep.sources.listing import list_source
 from prep.storage import Storage, exclusive
 from prep.voxels.restore import Restored
-from train.backend.startup import load_tensorflow
+from train.backend.cards import warn_of_unusable_card
+from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memory
+from train.backend.startup import find_backend
 from train.backend.storage import model_storage
 from train.config.covariates import columns_of, require_columns
 from train.predict.ensemble import Ensemble, open_ensemble
 from train.predict.output import VOLUMES_FILE, Output, Volumes, volumes_ml
+from train.predict.predictor import Predictor
 from train.predict.segmenter import Input, finished_classes, load_input, mask_of
-
-if TYPE_CHECKING:
-    from train.predict.predictor import Predictor
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def predict_source(
     steps = _Steps(ensemble, output, options)
     findings: list[Finding] = []
     volumes, kept = {}, 0
-    with exclusive(folder):
+    with exclusive(folder), explained_if_out_of_memory(LOWER_FOR_PREDICTION):
         output.delete_partial_files()
         for item in steps.run(cases):
             findings += [finding.of_case(item.case.id) for finding in item.findings]
@@ -153,22 +152,24 @@ class _Steps:
         return item
 
     @cached_property
-    def _predictor(self) -> "Predictor":
-        # Only now, so that neither a mistake nor a finished folder waits for TensorFlow.
-        load_tensorflow()
-        from train.backend.device import find_device, warn_of_unusable_card
-        from train.predict.predictor import Predictor
+    def _predictor(self) -> Predictor:
+        # Only now, so that neither a mistake nor a finished folder waits for the back end.
+        backend, options, ensemble = find_backend(), self.options, self.ensemble
+        from train.predict.on_device import predictor_on
 
-        device, options, configs = find_device(), self.options, self.ensemble.configs
-        warn_of_unusable_card(device)
+        warn_of_unusable_card(backend)
         print(
-            f"{counted(len(configs), 'network')}. Device: {device.description}; precision: "
-            f"{device.precision(options.precision)}.",
+            f"{counted(len(ensemble.configs), 'network')}. Device: {backend.device.description}, "
+            f"with {backend.name}; precision: {backend.device.precision(options.precision)}.",
             flush=True,
         )
-        predictor = Predictor(configs, device, mirror=options.mirror, precision=options.precision)
-        predictor.load(self.ensemble.weights)
-        return predictor
+        return predictor_on(
+            backend,
+            ensemble.configs,
+            ensemble.weights,
+            mirror=options.mirror,
+            precision=options.precision,
+        )
 
 
 def _in_model_order(source: Source, plan: Plan) -> list[Case]:

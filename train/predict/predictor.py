@@ -1,58 +1,92 @@
-"""From a preprocessed image to classes on the scan's grid. Validation and `predict` share it."""
+"""From a preprocessed image to classes on the scan's grid. Validation and `predict` share it.
+
+It knows no framework: it is handed functions from windows to logits.
+"""
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from prep import machine
 from prep.ahead import ahead
 from prep.findings import BadCase
-from prep.scans.grid import Box, Grid, as_shape
+from prep.plan import Plan
+from prep.scans.grid import Box, Grid, Shape, as_shape
 from prep.voxels.restore import Planes, Restored, restore
-from train.backend.device import Device
-from train.backend.forward import Forward
 from train.config.covariates import Row
 from train.config.run_folder import RunConfig
-from train.model.weights import set_weights
-from train.predict.windows import slide, sliding_axis
+from train.predict.windows import in_batches, slide, sliding_axis, window_count
+
+
+class WindowFunction(Protocol):
+    config: RunConfig
+    most_windows: int
+
+    def __call__(self, windows: Any, covariates: Row) -> Any:
+        """Logits; or the features before the head, where `head_comes_last`."""
+
+    def head(self, covariates: Row) -> tuple[np.ndarray, np.ndarray]:
+        """The matrix and the bias that turn features into logits."""
+
+
+class Group(NamedTuple):
+    """The networks that share a patch, and so their windows."""
+
+    patch: Shape
+    windows_per_batch: int
+    networks: Sequence[WindowFunction]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One scan to predict. `image` covers `crop` of `grid`."""
+
+    image: np.ndarray
+    grid: Grid
+    crop: Box
+    covariates: Row
+    plan: Plan
+    groups: Sequence[Group]
+    # The networks' answers lie side by side if they are features, and are added if they are logits.
+    side_by_side: bool
+    channels: int
+    # Linear, from voxels × channels to voxels × classes.
+    scores_of: Callable[[np.ndarray], np.ndarray]
+    # The number of classes, if their probabilities are wanted.
+    probabilities: int
+
+
+def head_comes_last(configs: Sequence[RunConfig]) -> bool:
+    """Blending and resampling are linear, and so is a network's head. With more classes than
+    filters, applying it last spares most of the memory and the work.
+    """
+    return _filters(configs) < len(configs[0].targets.output_names)
 
 
 class Predictor:
-    """The mean logits of one or more runs.
-
-    Blending and resampling are linear, and so is a network's head. With more classes than filters
-    the head is therefore applied last, which spares most of the memory and the work.
-    """
+    """The mean logits of one or more runs. `on_device` may take a task, or leave it to the host."""
 
     def __init__(
         self,
-        configs: Sequence[RunConfig],
-        device: Device,
-        *,
-        mirror: bool = True,
-        precision: str = "auto",
+        networks: Sequence[WindowFunction],
+        on_device: Callable[[Task], Restored | None] = lambda task: None,
     ) -> None:
-        self.plan, self.targets = configs[0].plan, configs[0].targets
-        filters = sum(config.settings.network.widths[0] for config in configs)
-        self._head_last = filters < len(self.targets.output_names)
-        self._channels = min(filters, len(self.targets.output_names))
-        self.networks = [
-            Forward(config, device, precision, mirror=mirror, before_head=self._head_last)
-            for config in configs
-        ]
-        self._by_patch = {
-            config.settings.patch: [
-                one for one in self.networks if one.config.settings.patch == config.settings.patch
-            ]
-            for config in configs
-        }
-
-    def load(self, weights: Iterable[Mapping[str, np.ndarray]]) -> None:
-        for network, arrays in zip(self.networks, weights, strict=True):
-            set_weights(network.model, arrays)
+        configs = [network.config for network in networks]
+        self.plan, self.targets, self._on_device = configs[0].plan, configs[0].targets, on_device
+        self._head_last = head_comes_last(configs)
+        self._channels = min(_filters(configs), len(self.targets.output_names))
+        self.groups = []
+        for patch in dict.fromkeys(config.settings.patch for config in configs):
+            own = [one for one in networks if one.config.settings.patch == patch]
+            # A scan's last batch is filled up, which must stay a small part of its work.
+            usual = window_count(self.plan.cohort.median_shape, patch)
+            size = max(1, min(usual // 4, *(one.most_windows for one in own)))
+            self.groups.append(Group(patch, size, own))
 
     def predict(
         self,
@@ -64,17 +98,7 @@ class Predictor:
         probabilities: bool = False,
     ) -> Restored:
         """Indices into the targets' labels, on `grid`, of which `image` covers `crop`."""
-        shape = as_shape(image.shape[:3])
-        axis = sliding_axis(shape, next(iter(self._by_patch)))
-        classes = len(self.targets.labels) if probabilities else 0
-        layers = sum(min(1, patch[axis] / shape[axis]) for patch in self._by_patch)
-        _require_room(layers * math.prod(shape) * self._channels, classes * math.prod(grid.shape))
-        streams = [
-            slide(image, patch, axis, partial(self._answers, networks, covariates))
-            for patch, networks in self._by_patch.items()
-        ]
-        planes = Planes(map(self._joined, zip(*streams, strict=True)), shape, axis)
-        heads = [one.head(covariates) for networks in self._by_patch.values() for one in networks]
+        heads = [one.head(covariates) for group in self.groups for one in group.networks]
         kernel, bias = np.concatenate([k for k, _ in heads]), sum(b for _, b in heads)
 
         def scores_of(values: np.ndarray) -> np.ndarray:
@@ -83,25 +107,50 @@ class Predictor:
                 values += bias
             return self.targets.class_scores(values / len(heads) if len(heads) > 1 else values)
 
-        return restore(planes, grid, crop, self.plan, scores_of, classes)
+        classes = len(self.targets.labels) if probabilities else 0
+        _require_room(0, classes * math.prod(grid.shape))
+        task = Task(
+            image,
+            grid,
+            crop,
+            covariates,
+            self.plan,
+            self.groups,
+            self._head_last,
+            self._channels,
+            scores_of,
+            classes,
+        )
+        return self._on_device(task) or _streamed(task)
 
-    def _answers(
-        self, networks: Sequence[Forward], covariates: Row, windows: Iterable[np.ndarray]
-    ) -> Iterator[np.ndarray]:
-        size, rest = min(network.windows_per_batch for network in networks), iter(windows)
 
-        def answer(some: list[np.ndarray]) -> np.ndarray:
-            batch = np.stack(some + some[-1:] * (size - len(some)))
-            answers = [np.asarray(network(batch, covariates)) for network in networks]
-            return self._joined(answers)[: len(some)]
+def _filters(configs: Sequence[RunConfig]) -> int:
+    return sum(config.settings.network.widths[0] for config in configs)
 
-        batches = iter(lambda: list(itertools.islice(rest, size)), [])
-        return itertools.chain.from_iterable(ahead(answer, batches))
 
-    def _joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+def _streamed(task: Task) -> Restored:
+    """On the host, holding one layer of windows at a time."""
+    shape = as_shape(task.image.shape[:3])
+    axis = sliding_axis(shape, task.groups[0].patch)
+    layers = sum(min(1, group.patch[axis] / shape[axis]) for group in task.groups)
+    probabilities = task.probabilities * math.prod(task.grid.shape)
+    _require_room(layers * math.prod(shape) * task.channels, probabilities)
+
+    def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
         if len(parts) == 1:
             return parts[0]
-        return np.concatenate(parts, axis=-1) if self._head_last else sum(parts[1:], parts[0])
+        return np.concatenate(parts, axis=-1) if task.side_by_side else sum(parts[1:], parts[0])
+
+    def answers(group: Group, windows: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        def answer(batch: np.ndarray) -> np.ndarray:
+            return joined([np.asarray(one(batch, task.covariates)) for one in group.networks])
+
+        batches = in_batches(windows, group.windows_per_batch)
+        return itertools.chain.from_iterable(ahead(answer, batches))
+
+    streams = [slide(task.image, one.patch, axis, partial(answers, one)) for one in task.groups]
+    planes = Planes(map(joined, zip(*streams, strict=True)), shape, axis)
+    return restore(planes, task.grid, task.crop, task.plan, task.scores_of, task.probabilities)
 
 
 def _require_room(blended: float, probabilities: int) -> None:

@@ -21,6 +21,8 @@ from prep.sources.arrays import covariate_texts
 from prep.storage import Path
 from prep.survey.intensities import intensities_of
 from prep.voxels.preprocess import check_channels, preprocess
+from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memory
+from train.backend.startup import find_backend
 from train.backend.storage import model_storage
 from train.config.covariates import require_columns
 from train.config.settings import PRECISIONS
@@ -74,13 +76,13 @@ class Segmenter:
         if precision not in PRECISIONS:
             raise UsageError(f"precision is {precision!r}. Use one of {', '.join(PRECISIONS)}.")
         self._ensemble = open_ensemble(model_storage(), model_paths(model), clean_up=clean_up)
-        from train.backend.device import find_device
-        from train.predict.predictor import Predictor
+        backend, ensemble = find_backend(), self._ensemble
+        from train.predict.on_device import predictor_on
 
-        self._predictor = Predictor(
-            self._ensemble.configs, find_device(), mirror=mirror, precision=precision
-        )
-        self._predictor.load(self._ensemble.weights)
+        with explained_if_out_of_memory(LOWER_FOR_PREDICTION):
+            self._predictor = predictor_on(
+                backend, ensemble.configs, ensemble.weights, mirror=mirror, precision=precision
+            )
 
     @property
     def labels(self) -> dict[int, str]:
@@ -98,7 +100,8 @@ class Segmenter:
             given = load_input(list(map(_opened, parts)), self._ensemble.plan, align=align)
             for finding in (*given.warnings, *self._ensemble.covariate_warnings(row)):
                 warnings.warn(str(finding), stacklevel=2)
-            classes = self._predictor.predict(given.image, given.grid, given.box, row).classes
+            with explained_if_out_of_memory(LOWER_FOR_PREDICTION):
+                classes = self._predictor.predict(given.image, given.grid, given.box, row).classes
         except BadCase as error:
             raise UsageError(str(error)) from None
         return mask_of(

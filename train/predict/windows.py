@@ -9,7 +9,9 @@ import numpy as np
 
 from prep.scans.grid import Shape
 
-Forward = Callable[[Iterable[np.ndarray]], Iterable[np.ndarray]]
+Answers = Callable[[Iterable[np.ndarray]], Iterable[np.ndarray]]
+# A window's place on one axis, with weights that sum to 1 over the windows.
+Span = tuple[slice, np.ndarray]
 
 
 def window_count(shape: Sequence[int], patch: Shape) -> int:
@@ -26,31 +28,54 @@ def gaussian(width: int) -> np.ndarray:
     return np.exp(-0.5 * ((np.arange(width) - (width - 1) / 2) / (width / 8)) ** 2)
 
 
-def slide(image: np.ndarray, patch: Shape, axis: int, forward: Forward) -> Iterator[np.ndarray]:
-    """The blended answers, plane by plane along `axis`. Only one layer of windows is held.
-
-    `forward` answers each window in turn. A small scan is padded evenly, as in training.
-    """
-    extra = np.maximum(np.subtract(patch, image.shape[:3]), 0)
-    order = [axis, *(other for other in range(3) if other != axis)]
-    along, *inner = (slice(extra[a] // 2, extra[a] // 2 + image.shape[a]) for a in order)
-    if extra.any():
+def padded(image: np.ndarray, patch: Shape) -> tuple[np.ndarray, list[slice]]:
+    """A small scan is padded evenly, as in training. Also gives where it then lies."""
+    extra = np.maximum(np.subtract(patch, image.shape[:3]), 0).tolist()
+    inner = [
+        slice(more // 2, more // 2 + size)
+        for more, size in zip(extra, image.shape[:3], strict=True)
+    ]
+    if any(extra):
         image = np.pad(image, [*((more // 2, more - more // 2) for more in extra), (0, 0)])
-    windows = list(itertools.product(*(_spans(image.shape[a], patch[a]) for a in order)))
-    answers = forward(image[tuple(one[order.index(a)][0] for a in range(3))] for one in windows)
+    return image, inner
+
+
+def spans(size: int, width: int) -> list[Span]:
+    places = [slice(start, start + width) for start in _starts(size, width)]
+    weight, total = gaussian(width), np.zeros(size)
+    for place in places:
+        total[place] += weight
+    return [(place, (weight / total[place]).astype(np.float32)) for place in places]
+
+
+def in_batches(windows: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The last batch is filled up with its last window, so that all have one shape."""
+    rest = iter(windows)
+    while group := list(itertools.islice(rest, size)):
+        yield np.stack(group + group[-1:] * (size - len(group)))
+
+
+def slide(image: np.ndarray, patch: Shape, axis: int, answer: Answers) -> Iterator[np.ndarray]:
+    """The blended answers, plane by plane along `axis`. Only one layer of windows is held."""
+    image, scan = padded(image, patch)
+    order = [axis, *(other for other in range(3) if other != axis)]
+    along, *inner = (scan[a] for a in order)
+    windows = list(itertools.product(*(spans(image.shape[a], patch[a]) for a in order)))
+    answers = answer(image[tuple(one[order.index(a)][0] for a in range(3))] for one in windows)
 
     def blended() -> Iterator[np.ndarray]:
         held: deque[np.ndarray] = deque()
         done = 0
-        for window, answer in zip(windows, answers, strict=True):
+        # Any further answers are to the windows that filled up the last batch.
+        for window, found in zip(windows, answers, strict=False):
             (layer, depths), (rows, down), (columns, across) = window
             for _ in range(layer.start - done):
                 yield held.popleft()
             done = layer.start
-            shape = (image.shape[order[1]], image.shape[order[2]], answer.shape[3])
+            shape = (image.shape[order[1]], image.shape[order[2]], found.shape[3])
             held.extend([np.zeros(shape, np.float32) for _ in range(len(depths) - len(held))])
             weight = np.repeat(np.outer(down, across)[..., None], shape[2], axis=2)
-            for plane, part, depth in zip(held, np.moveaxis(answer, axis, 0), depths, strict=True):
+            for plane, part, depth in zip(held, np.moveaxis(found, axis, 0), depths, strict=True):
                 plane[rows, columns] += part * weight * depth
         while held:
             yield held.popleft()
@@ -63,12 +88,3 @@ def _starts(size: int, width: int) -> list[int]:
     slack = max(0, size - width)
     count = min(slack, math.ceil(slack / (width / 2))) + 1
     return np.rint(np.linspace(0, slack, count)).astype(int).tolist()
-
-
-def _spans(size: int, width: int) -> list[tuple[slice, np.ndarray]]:
-    """Each window's place on one axis, with weights that sum to 1 over the windows."""
-    places = [slice(start, start + width) for start in _starts(size, width)]
-    weight, total = gaussian(width), np.zeros(size)
-    for place in places:
-        total[place] += weight
-    return [(place, (weight / total[place]).astype(np.float32)) for place in places]

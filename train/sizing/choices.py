@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -19,10 +19,9 @@ from train.config.settings import (
     Strength,
 )
 from train.config.targets import targets_of
-from train.inputs.batches import default_pool_mb
-from train.sizing.budget import Fit, fit_budget
-from train.sizing.cost import work_per_second
-from train.sizing.sizes import Size, Sizer
+from train.inputs.pool import default_pool_mb
+from train.sizing.budget import Allotment, allot
+from train.sizing.sizes import Size, Sizer, usual_limits
 
 _RATES = {"muon": 7e-3, "adamw": 3e-3}
 _FINE_TUNING_SHARE = 1 / 3
@@ -38,34 +37,52 @@ _SHORT_RUN_FOREGROUND_SHARE = 2 / 3
 _GIVEN = "as given"
 
 
+class Timer(NamedTuple):
+    # The seconds of the budget that are gone.
+    spent: Callable[[], float]
+    # Compiles the step of a run with these settings, and gives its seconds.
+    step: Callable[[Settled], float]
+
+
 def settle(
     requested: Requested,
     plan: Plan,
     device: Device,
     init: RunConfig | None = None,
     *,
-    cases: int | None = None,
-    spent: float = 0.0,
-    speed: Callable[[Device, str], float] = work_per_second,
+    cases: int,
+    timer: Timer | None = None,
 ) -> tuple[Settled, list[str]]:
     """Returns the settings, and a line for each choice with its reason.
 
-    `cases` is the number to train on, and `spent` the seconds of the budget that are gone.
+    `cases` is the number to train on. A run of given steps needs no `timer`.
     """
-    cases = cases or plan.cohort.cases
-    targets = targets_of(plan, requested.ignore_label, requested.regions)
-    precision = device.precision(requested.precision)
-    inherited = init.settings.network if init else None
+    outputs = len(targets_of(plan, requested.ignore_label, requested.regions).output_names)
     pool_mb = requested.pool_mb or default_pool_mb()
     pooled = min(
         pool_mb * 10**6, cases * record_bytes(plan.cohort.median_shape, len(plan.channels))
     )
-    memory_bytes = device.memory_bytes - (0 if device.is_gpu else pooled)
-    sizer = Sizer(requested, plan, device, memory_bytes, len(targets.output_names), inherited)
-    fit = fit_budget(sizer, cases, spent, lambda: speed(device, precision))
-    patch, batch_size, network, _ = fit.size
-    sizer.require_room(fit.size)
-    notes = _size_notes(fit, sizer)
+    memory_bytes = device.memory_bytes - (0 if device.is_gpu else pooled // device.count)
+    sizer = Sizer(
+        requested, plan, device, memory_bytes, outputs, init.settings.network if init else None
+    )
+    if steps := requested.steps or sum(requested.pace or ()):
+        # Nothing is timed, so that one seed gives one result.
+        allotted = Allotment(sizer, sizer.size(usual_limits(device)), steps, requested.minutes)
+    else:
+        assert timer is not None
+        allotted = allot(
+            sizer, cases, timer.spent, lambda one: timer.step(_settled(one, cases, pool_mb)[0])
+        )
+    return _settled(allotted, cases, pool_mb)
+
+
+def _settled(allotted: Allotment, cases: int, pool_mb: int) -> tuple[Settled, list[str]]:
+    sizer, (patch, batch_size, network, _) = allotted.sizer, allotted.size
+    requested, plan, init = sizer.requested, sizer.plan, sizer.inherited
+    targets = targets_of(plan, requested.ignore_label, requested.regions)
+    sizer.require_room(allotted.size)
+    notes = _size_notes(allotted)
 
     def choose(name: str, value: Any, reason: str, show: Callable[[Any], str] = str) -> Any:
         if (given := getattr(requested, name)) is not None:
@@ -82,17 +99,19 @@ def settle(
     )
     weight_decay = choose(
         "weight_decay",
-        round(min(_MOST_DECAY, _DECAY_AT_ONE_STEP / math.sqrt(fit.steps)), 3),
+        round(min(_MOST_DECAY, _DECAY_AT_ONE_STEP / math.sqrt(allotted.steps)), 3),
         "the more steps, the less in each",
     )
-    patches_per_case = fit.steps * batch_size * requested.accumulate / cases
+    patches_per_case = allotted.steps * batch_size * requested.accumulate / cases
     augmentation = choose(
         "augmentation",
-        *_strength(fit.steps, patches_per_case),
+        *_strength(allotted.steps, patches_per_case),
         lambda strength: strength if isinstance(strength, str) else "as in the config",
     )
     foreground_share = choose(
-        "foreground_share", *_foreground_share(plan, fit), lambda share: f"{share:.0%} of patches"
+        "foreground_share",
+        *_foreground_share(plan, allotted),
+        lambda share: f"{share:.0%} of patches",
     )
     deep_supervision = choose(
         "deep_supervision",
@@ -102,12 +121,12 @@ def settle(
     )
     mirror_axes = choose(
         "mirror_axes",
-        *_mirror_axes(plan, fit.steps, patches_per_case),
+        *_mirror_axes(plan, allotted.steps, patches_per_case),
         lambda axes: ", ".join("xyz"[axis] for axis in sorted(set(axes))) or "none",
     )
     choices = {
-        "minutes": fit.minutes,
-        "precision": precision,
+        "minutes": allotted.minutes,
+        "precision": sizer.device.precision(requested.precision),
         "patch": patch,
         "batch_size": batch_size,
         "filters": network.filters,
@@ -126,16 +145,18 @@ def settle(
     return Settled(**msgspec.structs.asdict(requested) | choices), notes
 
 
-def _size_notes(fit: Fit, sizer: Sizer) -> list[str]:
+def _size_notes(allotted: Allotment) -> list[str]:
+    sizer = allotted.sizer
     requested, suggested = sizer.requested, sizer.plan.suggested
-    size, timed = fit.size, not (requested.steps or requested.pace)
+    size, timed = allotted.size, not (requested.steps or requested.pace)
     if not timed:
-        budget = f"Budget: {fit.steps:,} steps ({_GIVEN})"
+        budget = f"Budget: {allotted.steps:,} steps ({_GIVEN})"
     else:
         why = _GIVEN if requested.minutes else "to suit this device and data; --minutes sets it"
-        budget = f"Budget: {fit.minutes:g} minutes ({why}), for roughly {fit.steps:,} steps"
-        if fit.passed_over:
-            larger, steps = fit.passed_over
+        minutes = f"{allotted.minutes:g} minute{'' if allotted.minutes == 1 else 's'}"
+        budget = f"Budget: {minutes} ({why}), for roughly {allotted.steps:,} steps"
+        if allotted.passed_over:
+            larger, steps = allotted.passed_over
             budget += f"; {_difference(size, larger)} would get only {steps:,}"
 
     def reason(given: object, planned: bool, smaller: str) -> str:
@@ -189,9 +210,9 @@ def _strength(steps: int, patches_per_case: float) -> tuple[Strength, str]:
     return "none", f"{seen}, so shifts and mirroring are enough"
 
 
-def _foreground_share(plan: Plan, fit: Fit) -> tuple[float, str]:
-    if fit.steps < _LONG_RUN_STEPS and math.prod(plan.cohort.median_shape) > 8 * math.prod(
-        fit.size.patch
+def _foreground_share(plan: Plan, allotted: Allotment) -> tuple[float, str]:
+    if allotted.steps < _LONG_RUN_STEPS and math.prod(plan.cohort.median_shape) > 8 * math.prod(
+        allotted.size.patch
     ):
         return _SHORT_RUN_FOREGROUND_SHARE, "a short run would seldom meet the target by chance"
     return USUAL_FOREGROUND_SHARE, "as in nnU-Net"

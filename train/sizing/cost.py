@@ -3,14 +3,12 @@
 import math
 
 import numpy as np
-import tensorflow as tf
 
+from prep import machine
 from prep.plan import Network
 from prep.planning.network import total_stride
 from prep.scans.grid import Shape
-from train.backend.convolution import convolve
 from train.backend.device import Device
-from train.sizing.timing import seconds_of
 
 # Activations kept for the gradient, and the gradients themselves, for each filter of a stage.
 _TENSORS_PER_STAGE, _TENSORS_IN_LIGHT_STAGE = 16, 8
@@ -19,7 +17,9 @@ _TENSORS_PER_STAGE, _TENSORS_IN_LIGHT_STAGE = 16, 8
 _WORK_PER_VALUE = 350
 # The optimiser's cost, for each parameter.
 _WORK_PER_PARAMETER = 900
-_PROBE_FILTERS = 32
+_CORE_WORK_PER_SECOND, _GPU_WORK_PER_SECOND = 1.5e10, 1e13
+# The weights, their gradients and their means, for each of the steps that are in flight.
+_BYTES_PER_PARAMETER = 40
 
 
 def _voxels(network: Network, patch: Shape) -> np.ndarray:
@@ -44,11 +44,14 @@ def step_bytes(
     tensors[0] = _TENSORS_IN_LIGHT_STAGE if network.light else _TENSORS_PER_STAGE
     activations = (4 if precision == "float32" else 2) * (tensors * voxels) @ network.widths
     loss_and_augmentation = 4 * voxels[0] * (8 * outputs + 12 * channels)
-    return int(batch_size * (activations + loss_and_augmentation) + 16 * _weights(network).sum())
+    return int(
+        batch_size * (activations + loss_and_augmentation)
+        + _BYTES_PER_PARAMETER * _weights(network).sum()
+    )
 
 
 def step_work(network: Network, patch: Shape, batch_size: int, channels: int) -> float:
-    """In multiplications of the forward pass, the unit of `work_per_second`."""
+    """In multiplications of the forward pass. It scales a measured time to another size."""
     voxels, weights = _voxels(network, patch), _weights(network)
     reading = channels * math.prod(network.kernels[0]) * network.filters * (1 + 2 * network.light)
     activations = np.full(len(voxels), 4)
@@ -58,22 +61,8 @@ def step_work(network: Network, patch: Shape, batch_size: int, channels: int) ->
     return float(batch_size * per_patch + _WORK_PER_PARAMETER * weights.sum())
 
 
-def work_per_second(device: Device, precision: str) -> float:
-    """Times one convolution and its gradients, which takes a second or two."""
-    side, dtype = 128 if device.is_gpu else 32, precision.removeprefix("mixed_")
-
-    @tf.function(jit_compile=device.is_gpu, autograph=False)
-    def probe(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            tape.watch([x, kernel])
-            if device.gradients_by_planes:
-                y = convolve(x, kernel, (1, 1, 1))
-            else:
-                y = tf.nn.conv3d(x, kernel, [1] * 5, "SAME")
-        return sum(map(tf.reduce_max, tape.gradient(y, [x, kernel], y)))
-
-    with tf.device(device.names[0]):
-        x = tf.zeros((1, side, side, side, _PROBE_FILTERS), dtype)
-        kernel = tf.zeros((3, 3, 3, _PROBE_FILTERS, _PROBE_FILTERS), dtype)
-        seconds = seconds_of(lambda: float(probe(x, kernel)))
-    return len(device.names) * side**3 * 27 * _PROBE_FILTERS**2 / seconds
+def usual_work_per_second(device: Device, precision: str) -> float:
+    """A first guess, which only decides the size whose real step is timed first."""
+    if device.is_gpu:
+        return device.count * _GPU_WORK_PER_SECOND
+    return machine.cores() * _CORE_WORK_PER_SECOND * (2 if precision == "mixed_bfloat16" else 1)

@@ -1,5 +1,6 @@
 """The sizes that a run can have, and each one's patch, batch and network for a given plan."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +14,11 @@ from prep.plan import Network, Plan
 from prep.planning.network import design_network, shrink_patch, total_stride
 from prep.scans.grid import Shape, as_shape
 from train.backend.device import Device
+from train.backend.memory import LOWER_FOR_TRAINING
 from train.config.settings import Requested
 from train.sizing.cost import step_bytes
 
 _USABLE_MEMORY = 0.8
-LOWER_MEMORY = "Lower --batch-size (--accumulate makes up for it), --patch or --filters."
 
 
 class SizeLimits(NamedTuple):
@@ -57,6 +58,11 @@ class Size(NamedTuple):
     network: Network
     cut_for_memory: bool
 
+    @property
+    def shape(self) -> tuple[Shape, int, Network]:
+        """Sizes with one shape have one step, whatever led to them."""
+        return self.patch, self.batch_size, self.network
+
 
 def network_for(plan: Plan, patch: Sequence[int]) -> Network:
     """The plan's network, with its stages laid out anew if the patch is another."""
@@ -80,7 +86,7 @@ class Sizer:
     inherited: Network | None
 
     def size(self, limits: SizeLimits) -> Size:
-        requested, plan, replicas = self.requested, self.plan, len(self.device.names)
+        requested, plan, replicas = self.requested, self.plan, self.device.count
         patch = requested.patch or plan.suggested.patch
         if not requested.patch and math.prod(patch) > limits.patch_voxels:
             patch = shrink_patch(patch, plan.spacing_mm, int(limits.patch_voxels))
@@ -107,6 +113,10 @@ class Sizer:
             size = Size(patch, batch_size, self._network(limits, patch), True)
         return size
 
+    def too_small_for(self, size: Size) -> "Sizer":
+        """For a device on which that size has run out of memory, whatever the estimate said."""
+        return dataclasses.replace(self, memory_bytes=min(self.memory_bytes, self._bytes(size)))
+
     def require_room(self, size: Size) -> None:
         """A GPU that runs out raises an error. On a CPU the system would kill the run unasked."""
         needed, free = self._bytes(size), max(0, self.memory_bytes)
@@ -114,14 +124,14 @@ class Sizer:
             raise UsageError(
                 f"a batch of {size.batch_size} × {sizes_text(size.patch)} needs about "
                 f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free beside the pool of cases "
-                f"(pool_mb). {LOWER_MEMORY}"
+                f"(pool_mb). {LOWER_FOR_TRAINING}"
             )
 
     def _bytes(self, size: Size) -> int:
         return step_bytes(
             size.network,
             size.patch,
-            size.batch_size // len(self.device.names),
+            size.batch_size // self.device.count,
             len(self.plan.channels),
             self.outputs,
             self.device.precision(self.requested.precision),

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
+from train.backend.device import Device
+from train.backend.step import Trainer
 from train.config.settings import Settled
 
 # Saving, and leaving the interpreter.
@@ -19,11 +22,17 @@ def seconds_of(work: Callable[[], object]) -> float:
     """The time of one call, once the first has compiled it. Slow work is called less often."""
     work()
     taken: list[float] = []
-    while len(taken) < 3 and sum(taken) < 1:
+    while len(taken) < 9 and sum(taken) < 1:
         started = time.monotonic()
         work()
         taken.append(time.monotonic() - started)
     return float(np.median(taken))
+
+
+def step_seconds(trainer: Trainer, batches: Sequence[Any], device: Device) -> float:
+    """Of the real step. A GPU is given several at once, as in training."""
+    steps = 3 if device.is_gpu else 1
+    return seconds_of(lambda: trainer.rehearse(batches, steps)) / steps
 
 
 def reserve_validation(
@@ -72,6 +81,6 @@ def overrun_note(settings: Settled, seconds: float) -> str | None:
 def size_monitor(settings: Settled, expected_steps: int) -> Settled:
     """Checks during training see a tenth as many patches as training does, forwards only."""
     checks = settings.monitor_checks or int(np.clip(expected_steps // 20, 1, _MOST_CHECKS))
-    patches = expected_steps * (settings.batch_size or 1) * settings.accumulate // (10 * checks)
+    patches = expected_steps * settings.patches_per_step // (10 * checks)
     patches = settings.monitor_patches or int(np.clip(patches, 1, _MOST_PATCHES))
     return msgspec.structs.replace(settings, monitor_checks=checks, monitor_patches=patches)

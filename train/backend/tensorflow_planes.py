@@ -1,4 +1,4 @@
-"""3D convolutions that train quickly on x86 processors without AVX-512.
+"""3D convolutions that train quickly in TensorFlow on x86 processors without AVX-512.
 
 There, TensorFlow's oneDNN has only its reference code for the gradient of a 3D kernel, which is a
 hundred times slower than the convolution. Its 2D gradient is fast, so the kernel is taken a plane

@@ -1,0 +1,75 @@
+"""Keeps XLA's compiled programs on disk, so that a second command starts quickly."""
+
+import importlib.metadata
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+import xxhash
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+
+from train.backend.cards import find_cards
+from train.backend.device import processor_flags
+
+_MOST_BYTES, _LEAST_FREE_BYTES = 2 * 10**9, 10**9
+_PREFIX = "programs-"
+
+
+def keep_compiled_programs(backend: str) -> None:
+    """For commands only, as it holds for the whole process. It must come before the imports."""
+    root = os.environ.get("VOXSHARD_CACHE", platformdirs.user_cache_dir("voxshard"))
+    if not root or "keras" in sys.modules:
+        return
+    folder = Path(root, f"{_PREFIX}{backend}-{_machine_key(backend)}").absolute()
+    # TensorFlow fails a step whose program it cannot store.
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _drop_oldest(folder.parent)
+        _drop_damaged(folder)
+        if not os.access(folder, os.W_OK) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+            return
+    except OSError:
+        return
+    if backend == "jax":
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    elif "persistent_cache" not in (flags := os.environ.get("TF_XLA_FLAGS", "")):
+        quoted = str(folder).replace("\\", "\\\\").replace('"', '\\"')
+        os.environ["TF_XLA_FLAGS"] = f'{flags} --tf_xla_persistent_cache_directory="{quoted}"'
+
+
+def _machine_key(backend: str) -> str:
+    """Machines that share a home folder may differ, and TensorFlow's own key does not tell them."""
+    version = [one.version for one in importlib.metadata.distributions(name=backend)]
+    cards = [(card.name, card.driver) for card in find_cards().listed]
+    # Which cards are visible matters only if they differ.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") if len(set(cards)) > 1 else None
+    parts = version, sorted(processor_flags()), cards, visible, os.environ.get("XLA_FLAGS")
+    return xxhash.xxh3_64_hexdigest(repr(parts).encode())
+
+
+def _drop_oldest(root: Path) -> None:
+    with suppress(FileNotFoundError):  # Another command is doing the same.
+        files = [(path.stat(), path) for path in root.glob(f"{_PREFIX}*/*") if path.is_file()]
+        total = 0
+        for found, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            if (total := total + found.st_size) > _MOST_BYTES:
+                path.unlink()
+
+
+def _drop_damaged(folder: Path) -> None:
+    """A power cut can leave half a program, on which TensorFlow would fail in every later run."""
+    mark = folder / "checked"
+    since = mark.stat().st_mtime if mark.exists() else 0
+    for path in (one for one in folder.glob("*.pb") if one.stat().st_mtime >= since):
+        try:
+            is_whole = Empty.FromString(path.read_bytes()).ByteSize() > 0
+        except DecodeError:
+            is_whole = False
+        if not is_whole:
+            path.unlink(missing_ok=True)
+    mark.touch()

@@ -1,0 +1,83 @@
+"""What training and prediction need from TensorFlow or JAX. The rest is written in `keras.ops`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+
+from prep.manifest import Shard
+from prep.storage import Storage
+from train.backend.device import Device
+
+Tensor = Any
+Function = Callable[..., Any]
+Sample = TypeVar("Sample", bound=tuple[Any, ...])
+
+
+class StoredCase(NamedTuple):
+    """The part of a record that patches are cut from."""
+
+    image: np.ndarray
+    label: np.ndarray
+    # Rows of class, x, y, z: a sample of each foreground class's voxels.
+    locations: np.ndarray
+
+
+class Totals(Protocol):
+    """A float32 matrix on the device. It starts as zeros, and is added to in place."""
+
+    def add(self, rows: Tensor, values: Tensor) -> None: ...
+
+    def result(self) -> Tensor: ...
+
+
+class Backend(Protocol):
+    """Equal back ends share their compiled programs, so each is a frozen data class."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def device(self) -> Device: ...
+
+    def __hash__(self) -> int: ...
+
+    def first_devices(self, count: int) -> Self: ...
+
+    def peak_bytes(self) -> int | None:
+        """The most memory that the first GPU has held; None on a CPU."""
+
+    def read_cases(self, storage: Storage, data: str, shard: Shard) -> Iterator[StoredCase]:
+        """Raises a `UsageError` that names the shard if it is damaged."""
+
+    def batcher(self, first: Sample, size: int) -> Callable[[Sequence[Sample]], Sample]:
+        """A function that stacks `size` samples, whose fields are shaped like those of `first`."""
+
+    def put(self, arrays: Any) -> Any:
+        """Arrays that every device reads whole."""
+
+    def split(self, batch: Any) -> Any:
+        """Sends each device its share of a batch."""
+
+    def adapt(self, model: Any, *, any_size: bool = False) -> None:
+        """Has a U-Net's convolutions computed in the way that is fastest here.
+
+        With `any_size` the model goes to a user, who may trace or export it with open shapes.
+        """
+
+    def compile(self, function: Function, *, with_matrix_products: bool = False) -> Function:
+        """For each new shape, once. A convolution counts as a matrix product."""
+
+    def gradients(self, function: Function, weights: list[Tensor]) -> tuple[Any, list[Tensor]]:
+        """`function` gives a number and a by-product. Returns that, and the number's gradients."""
+
+    def on_each_device(self, function: Function) -> Function:
+        """From `function(share)` to one that takes and gives split batches."""
+
+    def summed_over_devices(self, function: Function) -> Function:
+        """From `function(whole, share)` to one that takes a split batch and sums the results."""
+
+    def as_one_call(self, function: Function) -> Function:
+        """For a function that calls compiled ones: the host does not wait between them."""
+
+    def totals(self, rows: int, columns: int) -> Totals: ...

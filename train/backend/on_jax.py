@@ -1,0 +1,125 @@
+"""JAX behind the interface of `Backend`. Nothing here needs TensorFlow."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from prep.findings import JobError
+from prep.manifest import Shard
+from prep.records.dataset import read_shard
+from prep.storage import Storage
+from train.backend.device import Device, graphics_cards, processor
+from train.backend.expansion import expand_by_matrix_products
+from train.backend.interface import Function, Sample, StoredCase, Tensor
+from train.backend.jax_planes import convolve_by_planes
+
+_AXIS = "batch"
+_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(_AXIS)
+
+
+def find() -> "OnJax":
+    try:
+        handles = tuple(jax.local_devices())
+    except RuntimeError as error:
+        raise JobError(
+            f"JAX cannot start: {error}\nTo see why, run: python -m train doctor --backend jax"
+        ) from None
+    if handles[0].platform == "cpu":
+        return OnJax(processor(len(handles), fast_bfloat16=False), handles)
+    capabilities = [float(getattr(one, "compute_capability", 7)) for one in handles]
+    # Without its own allocator, JAX does not tell. Then only a failed step lowers the size.
+    memory_bytes = min((one.memory_stats() or {}).get("bytes_limit", 2**50) for one in handles)
+    return OnJax(graphics_cards(handles[0].device_kind, capabilities, memory_bytes), handles)
+
+
+@dataclass(frozen=True)
+class OnJax:
+    """A split batch is an array sharded on its first axis. Every device holds the weights."""
+
+    device: Device
+    handles: tuple[Any, ...]
+    name = "JAX"
+
+    def first_devices(self, count: int) -> Self:
+        device = dataclasses.replace(self.device, count=count)
+        return dataclasses.replace(self, device=device, handles=self.handles[:count])
+
+    def peak_bytes(self) -> int | None:
+        return (self.handles[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+    def read_cases(self, storage: Storage, data: str, shard: Shard) -> Iterator[StoredCase]:
+        for record in read_shard(storage, data, shard):
+            yield StoredCase(record.image, record.label, record.locations)
+
+    def batcher(self, first: Sample, size: int) -> Callable[[Sequence[Sample]], Sample]:
+        return lambda samples: type(first)(*map(np.stack, zip(*samples, strict=True)))
+
+    def put(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, self._sharding(_WHOLE))
+
+    def split(self, batch: Any) -> Any:
+        return jax.device_put(batch, self._sharding(_SPLIT))
+
+    def adapt(self, model: Any, *, any_size: bool = False) -> None:
+        expand_by_matrix_products(model)
+        if not self.device.is_gpu:
+            convolve_by_planes(model)
+
+    def compile(self, function: Function, *, with_matrix_products: bool = False) -> Function:
+        return jax.jit(function)
+
+    def gradients(self, function: Function, weights: list[Tensor]) -> tuple[Any, list[Tensor]]:
+        gradients, by_product = jax.grad(function, has_aux=True)(weights)
+        return by_product, gradients
+
+    def on_each_device(self, function: Function) -> Function:
+        return function if len(self.handles) == 1 else self._mapped(function, _SPLIT, _SPLIT)
+
+    def summed_over_devices(self, function: Function) -> Function:
+        if len(self.handles) == 1:
+            return function
+        return self._mapped(
+            lambda whole, share: jax.lax.psum(function(whole, share), _AXIS),
+            (_WHOLE, _SPLIT),
+            _WHOLE,
+        )
+
+    def as_one_call(self, function: Function) -> Function:
+        return function  # JAX queues each call and returns.
+
+    def totals(self, rows: int, columns: int) -> "_Totals":
+        return _Totals(jax.numpy.zeros((rows, columns), "float32", device=self.handles[0]))
+
+    @property
+    def _mesh(self) -> Mesh:
+        return Mesh(np.array(self.handles), (_AXIS,))
+
+    def _sharding(self, parts: PartitionSpec) -> Any:
+        return self.handles[0] if len(self.handles) == 1 else NamedSharding(self._mesh, parts)
+
+    def _mapped(self, function: Function, takes: Any, gives: Any) -> Function:
+        # With the check, JAX would sum the weights' gradients by itself, and we a second time.
+        return jax.jit(
+            jax.shard_map(
+                function, mesh=self._mesh, in_specs=takes, out_specs=gives, check_vma=False
+            )
+        )
+
+
+_added = jax.jit(lambda matrix, rows, values: matrix.at[rows].add(values), donate_argnums=0)
+
+
+@dataclass
+class _Totals:
+    matrix: Tensor
+
+    def add(self, rows: Tensor, values: Tensor) -> None:
+        self.matrix = _added(self.matrix, rows, values)
+
+    def result(self) -> Tensor:
+        return self.matrix

@@ -1,0 +1,108 @@
+"""`tf.data` parses the records and makes the batches."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from prep.manifest import Shard
+from prep.records.dataset import check_present, shard_error
+from prep.records.tfrecord import COMPRESSION
+from prep.storage import Storage
+from train.backend.interface import Sample, StoredCase
+
+_READ_BUFFER_BYTES = 1 << 20
+_FEATURES = {
+    "shape": tf.io.FixedLenFeature([4], tf.int64),
+    **{
+        name: tf.io.FixedLenFeature([], tf.string)
+        for name in ("case_id", "image", "label", "locations")
+    },
+}
+
+
+def read_cases(storage: Storage, data: str, shard: Shard) -> Iterator[StoredCase]:
+    check_present(storage, data, shard)
+    path = os.path.join(data, shard.path)
+    with tf.device("CPU:0"):
+        records = tf.data.TFRecordDataset(path, COMPRESSION, _READ_BUFFER_BYTES)
+        parsed = records.map(_parse).with_options(_options()).as_numpy_iterator()
+    try:
+        for expected in shard.cases:
+            # A damaged stream can look like one that ends early, which must not pass as the end.
+            case_id, case = next(parsed, (b"", None))
+            if case is None or case_id.decode() != expected:
+                raise shard_error(data, shard, f"it lacks {expected}")
+            yield case
+    except (tf.errors.DataLossError, tf.errors.InvalidArgumentError):
+        raise shard_error(data, shard, "a record is corrupt") from None
+    except tf.errors.ResourceExhaustedError:
+        raise
+    except tf.errors.OpError as error:
+        raise OSError(f"{path}: {error.message}") from None
+
+
+@tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
+def _parse(record: Any) -> tuple[Any, StoredCase]:
+    features = tf.io.parse_single_example(record, _FEATURES)
+    return features["case_id"], StoredCase(
+        tf.reshape(tf.io.decode_raw(features["image"], tf.float16), features["shape"]),
+        tf.reshape(tf.io.decode_raw(features["label"], tf.uint8), features["shape"][:3]),
+        tf.reshape(tf.io.decode_raw(features["locations"], tf.uint16), [-1, 4]),
+    )
+
+
+def batcher(first: Sample, size: int) -> Callable[[Sequence[Sample]], Sample]:
+    """The data set is handed its samples, and never asks for one. So a user's iterable is read in
+    the user's own thread, and its exceptions arrive as they were raised.
+    """
+    waiting: deque[Sample] = deque()
+
+    def take(_: Any) -> Any:
+        fields = tf.numpy_function(
+            lambda: list(map(_aligned_copy, waiting.popleft())), [], [one.dtype for one in first]
+        )
+        return type(first)(*map(tf.ensure_shape, fields, (one.shape for one in first)))
+
+    with tf.device("CPU:0"):
+        samples = tf.data.Dataset.range(1).repeat().map(take)
+        batches = iter(samples.batch(size, drop_remainder=True).with_options(_options()))
+
+    def batch(given: Sequence[Sample]) -> Sample:
+        waiting.extend(given)
+        return next(batches)
+
+    return batch
+
+
+def dataset_of(one_pass: Callable[[], Iterable[Any]], example: Any, count: int) -> tf.data.Dataset:
+    """`count` elements in each pass, with the structure and the static shapes of `example`."""
+    signature = tf.nest.map_structure(lambda one: tf.TensorSpec(one.shape, one.dtype), example)
+    elements = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
+    return elements.apply(tf.data.experimental.assert_cardinality(count))
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    """TensorFlow copies an array once more unless it starts on a multiple of 64 bytes."""
+    room = np.empty(array.nbytes + 64, np.uint8)
+    start = -room.ctypes.data % 64
+    copy = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@cache
+def _options() -> tf.data.Options:
+    options = tf.data.Options()
+    # The tuner would add and enlarge buffers of whole volumes, up to half of the machine's memory.
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    options.threading.max_intra_op_parallelism = 1
+    # In TensorFlow's shared threads, reading would wait for the step, or for a reader of its own.
+    options.threading.private_threadpool_size = 1
+    return options

@@ -1,0 +1,1 @@
+"""`train doctor`: tries the device, and says what to mend."""

@@ -1,0 +1,158 @@
+"""From the facts, and what became of the trial, to each cause and the command that mends it."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from train.backend.cards import Card
+from train.doctor.facts import Facts
+
+# What the trial came to: it ran on a GPU or on the CPU, or it failed.
+Outcome = Literal["gpu", "cpu", "out of memory", "failed"]
+
+_AGAIN_WITH_JAX = "pip install '.[jax-cuda]' && python -m train doctor --backend jax"
+_JAX_FOR_CUDA_12 = "pip uninstall -y jax-cuda13-plugin jax-cuda13-pjrt && pip install 'jax[cuda12]'"
+_ELSEWHERE = "That is for Ubuntu; elsewhere, use your system's packages."
+_NEW_DRIVER = "sudo ubuntu-drivers install nvidia:580 && sudo reboot"
+# The oldest driver for each major version of CUDA.
+_DRIVERS = {12: 525, 13: 580}
+# Above capability 8.9, TensorFlow's wheel has many kernels only as PTX, for the driver to compile.
+_DRIVER_FOR_PTX = 555
+_TENSORFLOW_CARDS, _OLDEST_FOR_JAX = (6.0, 9.0), 5.2
+# CUDA 13 and cuDNN 9.11 both dropped the cards before this.
+_OLDEST_CURRENT = 7.5
+_LAST_CUDNN_FOR_OLD_CARDS = "nvidia-cudnn-cu12==9.10.2.21"
+_LEAST_FREE_MIB = 2048
+
+
+class Problem(NamedTuple):
+    cause: str
+    command: str
+
+
+def diagnose(facts: Facts, outcome: Outcome) -> list[Problem]:
+    """A GPU that ran the trial has no problem, whatever its versions suggest."""
+    cards = facts.cards
+    if outcome == "gpu":
+        return []
+    if outcome == "out of memory":
+        return [_no_memory(facts)]
+    if not cards.listed:
+        return list(_no_driver(facts))
+    if facts.system == "Windows":
+        cause = "Neither back end has a GPU build for Windows. Install voxshard inside WSL2."
+        return [Problem(cause, "wsl --install")]
+    found = [*_hidden(facts)]
+    for card in cards.listed:
+        found += _unsupported(facts, card) or [*_old_driver(facts, card), *_libraries(facts, card)]
+    if any(one.free_mib is not None and one.free_mib < _LEAST_FREE_MIB for one in cards.listed):
+        found.append(_no_memory(facts))
+    return list(dict.fromkeys(found or _libraries_do_not_load(facts, outcome)))
+
+
+def _no_driver(facts: Facts) -> Iterator[Problem]:
+    if "mismatch" in facts.cards.complaint:
+        yield Problem("The driver was updated, and the old one is still loaded.", "sudo reboot")
+    elif facts.cards.on_bus:
+        cause = (
+            "There is an NVIDIA card, but no driver answers. In a container, start it with "
+            f"--gpus all. Otherwise install the driver. {_ELSEWHERE}"
+        )
+        yield Problem(cause, _NEW_DRIVER)
+
+
+def _hidden(facts: Facts) -> Iterator[Problem]:
+    first = facts.variables.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    is_index = first.isdecimal() and int(first) < len(facts.cards.listed)
+    if not is_index and not first.startswith(("GPU-", "MIG-")):
+        yield Problem("CUDA_VISIBLE_DEVICES hides every card.", "unset CUDA_VISIBLE_DEVICES")
+    if facts.backend == "jax" and facts.variables.get("JAX_PLATFORMS", "").startswith("cpu"):
+        yield Problem("JAX_PLATFORMS keeps JAX on the CPU.", "unset JAX_PLATFORMS")
+
+
+def _unsupported(facts: Facts, card: Card) -> list[Problem]:
+    if (capability := card.capability) is None:
+        return []
+    subject, (oldest, newest) = (
+        f"{card.name} has compute capability {capability}",
+        _TENSORFLOW_CARDS,
+    )
+    if capability < _OLDEST_FOR_JAX:
+        cause = f"{subject}, which neither back end supports. Train on the CPU."
+        return [Problem(cause, "export CUDA_VISIBLE_DEVICES=-1")]
+    if facts.backend == "tensorflow" and not oldest <= capability <= newest:
+        cause = f"{subject}, and TensorFlow's wheel is built for {oldest} to {newest}. Use JAX."
+        return [Problem(cause, _AGAIN_WITH_JAX)]
+    if capability < _OLDEST_CURRENT and _cuda_version(facts, card) == 13:
+        cause = f"{subject}, and CUDA 13 needs {_OLDEST_CURRENT}. Use JAX's build for CUDA 12."
+        return [Problem(cause, f"{_JAX_FOR_CUDA_12} {_LAST_CUDNN_FOR_OLD_CARDS}")]
+    return []
+
+
+def _old_driver(facts: Facts, card: Card) -> Iterator[Problem]:
+    cuda, driver = _cuda_version(facts, card), _numbers(card.driver)[:1]
+    needed = _DRIVERS[cuda]
+    if facts.backend == "tensorflow" and (card.capability or 0) > 8.9:
+        needed = _DRIVER_FOR_PTX
+    if driver and driver < (needed,):
+        cause = f"The driver is {card.driver}, and this build needs {needed} or later."
+        if cuda == 13 and driver >= (_DRIVERS[12],):
+            yield Problem(f"{cause} JAX's build for CUDA 12 works with it.", _JAX_FOR_CUDA_12)
+        else:
+            yield Problem(f"{cause} Install a newer one. {_ELSEWHERE}", _NEW_DRIVER)
+
+
+def _libraries(facts: Facts, card: Card) -> Iterator[Problem]:
+    cuda, is_old = _cuda_version(facts, card), (card.capability or 99) < _OLDEST_CURRENT
+    cudnn = facts.packages.get(f"nvidia-cudnn-cu{cuda}")
+    has_plugin = facts.backend == "tensorflow" or f"jax-cuda{cuda}-plugin" in facts.packages
+    if not (cudnn and has_plugin):
+        pin = f" {_LAST_CUDNN_FOR_OLD_CARDS}" if is_old else ""
+        yield Problem(
+            "CUDA's libraries are not installed.", f"pip install {_extra(facts, card)}{pin}"
+        )
+    elif is_old and _numbers(cudnn) >= (9, 11):
+        cause = f"cuDNN {cudnn} no longer supports {card.name}."
+        yield Problem(cause, f"pip install {_LAST_CUDNN_FOR_OLD_CARDS}")
+
+
+def _libraries_do_not_load(facts: Facts, outcome: Outcome) -> Iterator[Problem]:
+    """What is left when every version is in order."""
+    if "LD_LIBRARY_PATH" in facts.variables:
+        cause = "LD_LIBRARY_PATH may put other CUDA libraries before those that pip installed."
+        yield Problem(cause, "unset LD_LIBRARY_PATH")
+    if outcome == "cpu":
+        cause = "The card and its driver are in order, but CUDA's libraries do not load."
+        extra = _extra(facts, facts.cards.listed[0])
+        yield Problem(cause, f"pip install --force-reinstall {extra}")
+
+
+def _no_memory(facts: Facts) -> Problem:
+    if not facts.cards.listed:
+        cause = "The machine has too little free memory. See what holds it, and end that."
+        return Problem(cause, "ps -eo pid,rss,comm --sort=-rss | head")
+    cause = (
+        "The card has too little free memory. See what holds it, and end that, or choose another "
+        "card with CUDA_VISIBLE_DEVICES."
+    )
+    return Problem(cause, "nvidia-smi --query-compute-apps=pid,name,used_memory --format=csv")
+
+
+def _cuda_version(facts: Facts, card: Card) -> int:
+    """That of the installed build, or else of the one that would suit the card and its driver."""
+    if facts.backend == "tensorflow":
+        return 12
+    for version in (13, 12):
+        if f"jax-cuda{version}-plugin" in facts.packages:
+            return version
+    is_current = (card.capability or 0) >= _OLDEST_CURRENT
+    return 13 if is_current and _numbers(card.driver) >= (_DRIVERS[13],) else 12
+
+
+def _extra(facts: Facts, card: Card) -> str:
+    if facts.backend == "tensorflow":
+        return "'.[gpu]'"
+    return "'.[jax-cuda]'" if _cuda_version(facts, card) == 13 else "'jax[cuda12]'"
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".") if part.isdecimal())

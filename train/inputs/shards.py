@@ -1,0 +1,135 @@
+"""The usual supply of a run: the shards of DATA, read in a seeded order."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from prep.ahead import read_ahead
+from prep.findings import counted
+from prep.limits import record_bytes
+from prep.manifest import Shard
+from prep.plan import Plan
+from prep.records.record import Record
+from prep.scans.grid import Shape
+from prep.storage import Storage
+from train.backend.interface import Backend
+from train.config.covariates import Encoding, Row, encode
+from train.config.run_folder import RunConfig
+from train.config.targets import Targets
+from train.inputs.data import Data, case_count
+from train.inputs.pool import Pool, Turnover, shuffled
+from train.inputs.volumes import Volume, volume_of
+
+PATCHES_PER_CASE = 32
+# So many shards are read at once. It decides the order, so it does not follow the machine's cores.
+_LANES = 4
+# Beside the pool's slots, cases are in memory while they are read, parsed, queued and cut.
+_IN_FLIGHT = 8
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A `Supply`."""
+
+    data: Data
+    fold: int | str
+
+    @property
+    def storage(self) -> Storage:
+        return self.data.storage
+
+    @property
+    def plan(self) -> Plan:
+        return self.data.plan
+
+    @property
+    def digest(self) -> str:
+        return self.data.digest
+
+    @property
+    def training_cases(self) -> int:
+        return len(self.training_shapes)
+
+    @cached_property
+    def training_shapes(self) -> list[Shape]:
+        return [shape for shard in self.data.training(self.fold) for shape in shard.shapes]
+
+    @property
+    def held_out_shapes(self) -> list[Shape]:
+        return [shape for shard in self.data.held_out(self.fold) for shape in shard.shapes]
+
+    def describe(self) -> str:
+        training, held_out = counted(self.training_cases, "case"), len(self.held_out_shapes)
+        return f"Fold {self.fold}: {training} to train on, {held_out:,} held out"
+
+    def held_out(self) -> Iterator[Record]:
+        return self.data.records(self.data.held_out(self.fold))
+
+    def monitored(self) -> Iterator[Record]:
+        return self.data.records(self.data.held_out(self.fold) or self.data.training(self.fold))
+
+    def covariates(self) -> tuple[Mapping[str, Row], Mapping[str, Row]]:
+        data = self.data
+        return data.covariates(data.training(self.fold)), data.covariates(data.held_out(self.fold))
+
+    def pool(self, config: RunConfig, window: Shape, backend: Backend) -> Pool:
+        shards, settings = self.data.training(self.fold), config.settings
+        reader = ShardReader(self.data, shards, backend, config.targets, config.encoding, window)
+        return reader.pool(settings.pool_mb * 10**6, settings.seed)
+
+
+@dataclass(frozen=True)
+class ShardReader:
+    data: Data
+    shards: Sequence[Shard]
+    backend: Backend
+    targets: Targets
+    encoding: Encoding
+    window: Shape
+
+    def pool(self, budget_bytes: int, seed: int) -> Pool:
+        shapes = np.maximum([shape for shard in self.shards for shape in shard.shapes], self.window)
+        sizes = [record_bytes(shape, len(self.data.plan.channels)) for shape in shapes.tolist()]
+        fitting = int(np.searchsorted(np.cumsum(sorted(sizes)[::-1]), budget_bytes, side="right"))
+        if fitting == len(sizes):
+            turnover = Turnover(fitting, fitting, None)
+            return Pool(lambda _: self._one_pass(seed, 0, 0), turnover, seed)
+        slots = max(2, fitting - _IN_FLIGHT)
+        turnover = Turnover(slots, slots, PATCHES_PER_CASE)
+        return Pool(lambda first: read_ahead(self._passes(seed, first)), turnover, seed)
+
+    def volumes(self, shards: Sequence[Shard], skipped: int = 0) -> Iterator[Volume]:
+        """In their stored order, without the first `skipped`."""
+        for shard in shards:
+            if skipped < len(shard.cases):
+                cases = self.backend.read_cases(self.data.storage, self.data.path, shard)
+                for name, case in itertools.islice(
+                    zip(shard.cases, cases, strict=True), skipped, None
+                ):
+                    row = encode(self.encoding, self._covariates.get(name, {}))
+                    yield volume_of(case, row, self.targets, self.window)
+            skipped = max(0, skipped - len(shard.cases))
+
+    @cached_property
+    def _covariates(self) -> Mapping[str, Row]:
+        return self.data.covariates(self.shards) if self.encoding else {}
+
+    def _passes(self, seed: int, first: int) -> Iterator[Volume]:
+        done, skipped = divmod(first, case_count(self.shards))
+        for turn in itertools.count(done):
+            yield from self._one_pass(seed, turn, skipped if turn == done else 0)
+
+    def _one_pass(self, seed: int, turn: int, skipped: int) -> Iterator[Volume]:
+        """The shuffled shards are dealt into lanes, which give a case each in turn."""
+        shards = [self.shards[index] for index in shuffled(len(self.shards), seed, turn)]
+        lanes = [shards[lane::_LANES] for lane in range(_LANES)]
+        counts = list(map(case_count, lanes))
+        order = [lane for n in range(max(counts)) for lane in range(_LANES) if n < counts[lane]]
+        readers = [
+            read_ahead(self.volumes(own, order[:skipped].count(lane)))
+            for lane, own in enumerate(lanes)
+        ]
+        return (next(readers[lane]) for lane in order[skipped:])

@@ -1,0 +1,97 @@
+"""Puts networks on a back end. On a GPU a scan stays there from its windows to its classes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from prep.scans.grid import as_shape
+from prep.voxels.resample import coarse_axis, linear_neighbours
+from prep.voxels.restore import Restored, background
+from train.backend.blend import Blender, Placement
+from train.backend.forward import Forward
+from train.backend.interface import Backend, Tensor
+from train.backend.memory import is_out_of_memory
+from train.config.run_folder import RunConfig
+from train.predict.predictor import Group, Predictor, Task, head_comes_last
+from train.predict.windows import in_batches, padded, spans
+
+
+def predictor_on(
+    backend: Backend,
+    configs: Sequence[RunConfig],
+    weights: Sequence[Mapping[str, np.ndarray]],
+    *,
+    mirror: bool = True,
+    precision: str = "auto",
+) -> Predictor:
+    backend, networks = backend.first_devices(1), []
+    for config, arrays in zip(configs, weights, strict=True):
+        networks.append(
+            Forward(config, backend, precision, mirror=mirror, before_head=head_comes_last(configs))
+        )
+        networks[-1].load(arrays)
+    if not backend.device.is_gpu:
+        return Predictor(networks)
+    return Predictor(networks, partial(_if_it_fits, Blender(backend)))
+
+
+def _if_it_fits(blender: Blender, task: Task) -> Restored | None:
+    channels = task.channels * (1 if task.side_by_side else len(task.groups))
+    voxels = math.prod(task.image.shape[:3])
+    # Programs count the result's voxels in 32 bits.
+    if math.prod(task.grid.shape) > 2**30 or not blender.has_room(voxels, channels):
+        return None
+    try:
+        return predict_on_device(blender, task)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def predict_on_device(blender: Blender, task: Task) -> Restored:
+    shape, cropped = as_shape(task.image.shape[:3]), task.grid.cropped(task.crop)
+    volumes = [
+        blender.blend(_answers(blender, group, task), shape, side_by_side=task.side_by_side)
+        for group in task.groups
+    ]
+    # A linear function is known by what it does to zero and to each channel alone.
+    (bias,) = task.scores_of(np.zeros((1, task.channels), np.float32))
+    matrix = task.scores_of(np.eye(task.channels, dtype=np.float32)) - bias
+    matrix = matrix if task.side_by_side else np.tile(matrix, (len(volumes), 1))
+    coarse = coarse_axis(cropped.spacing_mm, task.plan.spacing_mm)
+    axes = linear_neighbours(shape, cropped.shape, coarse)
+    classes, shares = blender.classes(
+        volumes, shape, axes, matrix, bias, probabilities=bool(task.probabilities)
+    )
+    restored = background(task.grid, task.probabilities)
+    restored.classes[task.crop] = classes
+    if restored.probabilities is not None:
+        restored.probabilities[task.crop] = shares
+    return restored
+
+
+def _answers(
+    blender: Blender, group: Group, task: Task
+) -> Iterator[tuple[list[Tensor], list[Placement]]]:
+    image, scan = padded(task.image, group.patch)
+    windows = list(itertools.product(*map(spans, image.shape[:3], group.patch)))
+    size = group.windows_per_batch
+
+    def placement(number: int) -> Placement:
+        """Padding, and a window that only fills up its batch, are added with no weight."""
+        indices, weights = [], []
+        for (place, weight), inner in zip(windows[number % len(windows)], scan, strict=True):
+            line = np.arange(place.start, place.stop, dtype=np.int32)
+            kept = line.clip(inner.start, inner.stop - 1)
+            indices.append(kept - inner.start)
+            weights.append(weight * (line == kept) * (number < len(windows)))
+        return Placement(indices, weights)
+
+    voxels = (image[tuple(place for place, _ in window)] for window in windows)
+    for number, batch in enumerate(blender.send(in_batches(voxels, size))):
+        answers = [network(batch, task.covariates) for network in group.networks]
+        yield answers, [placement(number * size + n) for n in range(size)]
