@@ -1,28 +1,25 @@
-"""The input pipeline alone, beside one compressed record for each patch; then within training.
+"""The input pipeline alone, beside one compressed record for each patch read by `tf.data`.
 
-    python -m tests.benchmarks.inputs --brain DATA --hippocampus DATA --work SCRATCH
-
-Both data sets are left by `conversion.py`, under its work folder's `ours/`.
+python -m tests.benchmarks.inputs --work SCRATCH --backend jax
 """
 
 import argparse
+import dataclasses
+import itertools
 import time
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import psutil
-import tensorflow as tf
+from msgspec.structs import replace
 
 from prep.machine import reuse_freed_memory
 from prep.records.example import encode_example
 from prep.records.tfrecord import write_records
-from train.backend.device import find_device
-from train.backend.step import Trainer
+from tests.benchmarks.made_data import brain, write_data_set
+from train.backend.startup import BACKENDS, choose_backend, find_backend, require_tensorflow
 from train.config.settings import Augmentation, Requested
-from train.fit.run import new_config
-from train.inputs.data import Data, open_data
-from train.inputs.shards import Shards
+from train.inputs.data import open_data
 
 PATCH, POOL_MB, BATCH = (128, 128, 128), 600, 2
 
@@ -35,33 +32,43 @@ def rate(batches, seconds):
     return count / (time.monotonic() - started)
 
 
-def brain_batches(data, **settings):
-    requested = Requested(
-        fold="all", steps=1, patch=PATCH, batch_size=BATCH, filters=1, pool_mb=POOL_MB, **settings
-    )
+def samples(data, backend, augmentation):
+    from train.fit.configure import new_config
+    from train.inputs.batches import sampler_of, samples_of
+    from train.inputs.shards import Shards
+
+    sizes = {"patch": PATCH, "batch_size": BATCH, "filters": 1, "pool_mb": POOL_MB}
+    requested = Requested(fold="all", steps=1, augmentation=augmentation, **sizes)
     supply = Shards(data, requested.fold)
-    batches = iter(supply.batches(new_config(supply, requested, find_device())))
+    config = new_config(supply, requested, backend)
+    sampler = sampler_of(config, supply.training_shapes)
+    return samples_of(supply.pool(config, sampler.window, backend), sampler)
+
+
+def measure(name, drawn, backend, seconds):
+    from train.inputs.batches import sent_batches
+
+    batches = sent_batches(drawn, BATCH, backend)
     rate(batches, 5)  # Fills the pool.
-    return batches
+    quarters = [(rate(batches, seconds / 4), psutil.Process().memory_info().rss) for _ in range(4)]
+    rates, memory = zip(*quarters, strict=True)
+    print(
+        f"{name}: {np.mean(rates):.0f} patches/s; the process after each quarter: "
+        f"{[round(used / 1e6) for used in memory]} MB"
+    )
+    return np.mean(rates)
 
 
-def record_for_each_patch(batches, folder):
+def record_for_each_patch(drawn, folder):
+    require_tensorflow("the baseline")
+    import tensorflow as tf
+
     paths = [str(folder / f"patches{number}.tfrecord.gz") for number in range(4)]
     for path in paths:
-        windows = [next(batches)[0] for _ in range(4)]
-        pairs = [
-            pair
-            for window in windows
-            for pair in zip(window.image.numpy(), window.label.numpy(), strict=True)
-        ]
+        patches = itertools.islice(drawn, 8)
+        examples = ({"image": one.image.tobytes(), "label": one.label.tobytes()} for one in patches)
         with open(path, "wb") as file:
-            write_records(
-                file,
-                (
-                    encode_example({"image": image.tobytes(), "label": label.tobytes()})
-                    for image, label in pairs
-                ),
-            )
+            write_records(file, map(encode_example, examples))
 
     def parse(record):
         features = tf.io.parse_single_example(
@@ -76,69 +83,28 @@ def record_for_each_patch(batches, folder):
     )
 
 
-def share_spent_waiting(data, steps=60):
-    config = new_config(Shards(data, 0), Requested(steps=steps), find_device())
-    trainer, batches = Trainer(config, find_device()), iter(Shards(data, 0).batches(config))
-    float(trainer.step([next(batches)], 1e-4))
-    waited, started = 0.0, time.monotonic()
-    for _ in range(steps):
-        asked = time.monotonic()
-        batch = next(batches)
-        waited += time.monotonic() - asked
-        float(trainer.step([batch], 1e-4))
-    return waited / (time.monotonic() - started)
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--brain", required=True)
-    parser.add_argument("--hippocampus")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--backend", choices=BACKENDS)
+    parser.add_argument("--seconds", type=float, default=60, help="for each measurement")
     options = parser.parse_args()
+    data = open_data(str(write_data_set(options.work / "brains", brain, 24)))
     reuse_freed_memory()  # As `python -m train` does.
-    # Each shard is listed ten times. The pipeline knows no difference, and inflates it anew each
-    # time.
-    brain = open_data(options.brain)
-    brain = Data(
-        brain.path,
-        msgspec.structs.replace(brain.manifest, shards=brain.manifest.shards * 10),
-        brain.plan,
-        brain.storage,
-    )
-    decoded = sum(9 * np.prod(shape) for shard in brain.manifest.shards for shape in shard.shapes)
-    print(f"{decoded / 1e6:,.0f} MB of cases through a pool of {POOL_MB} MB")
-
-    before = psutil.Process().memory_info().rss
-    batches = brain_batches(brain)
-    samples = [
-        (rate(batches, options.seconds), psutil.Process().memory_info().rss - before)
-        for _ in range(4)
-    ]
-    print(
-        f"patches with their context for augmentation: {np.mean([one for one, _ in samples]):.0f} "
-        "patches/s"
-    )
-    print(
-        "memory over start-up's, after each quarter of that run: "
-        f"{[round(used / 1e6) for _, used in samples]} MB"
-    )
-    batches = brain_batches(brain, augmentation=Augmentation(rotate=0, scale=0))
-    ours = rate(batches, options.seconds)
-    batches = record_for_each_patch(batches, options.work)
-    baseline = rate(batches, options.seconds)
-    print(
-        f"128³ × 4 patches: {ours:.0f} patches/s; a record for each patch: {baseline:.1f}; "
-        f"{ours / baseline:.1f} times"
-    )
-    del batches
-    if options.hippocampus:
-        print(
-            "share of a Hippocampus step spent waiting for input: "
-            f"{share_spent_waiting(open_data(options.hippocampus)):.2%}"
-        )
+    choose_backend(options.backend)
+    backend = find_backend()
+    # Each shard is listed ten times. The pipeline knows no difference, and inflates it each time.
+    shards = data.manifest.shards * 10
+    data = dataclasses.replace(data, manifest=replace(data.manifest, shards=shards))
+    decoded = sum(9 * np.prod(shape) for shard in shards for shape in shard.shapes)
+    print(f"{backend.name}: {decoded / 1e6:,.0f} MB of cases through a pool of {POOL_MB} MB")
+    bare, seconds = Augmentation(rotate=0, scale=0), options.seconds
+    ours = measure("128³ × 4 patches", samples(data, backend, bare), backend, seconds)
+    measure("with context to rotate and scale", samples(data, backend, "full"), backend, seconds)
+    baseline = rate(record_for_each_patch(samples(data, backend, bare), options.work), seconds / 4)
+    print(f"a record for each patch: {baseline:.1f} patches/s; ours is {ours / baseline:.1f} times")
 
 
 if __name__ == "__main__":

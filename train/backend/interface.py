@@ -51,7 +51,7 @@ class Backend(Protocol):
         """Raises a `UsageError` that names the shard if it is damaged."""
 
     def batcher(self, first: Sample, size: int) -> Callable[[Sequence[Sample]], Sample]:
-        """A function that stacks `size` samples, whose fields are shaped like those of `first`."""
+        """A function, for one thread, that stacks `size` samples shaped like `first`."""
 
     def put(self, arrays: Any) -> Any:
         """Arrays that every device reads whole."""

@@ -57,7 +57,8 @@ class OnJax:
             yield StoredCase(record.image, record.label, record.locations)
 
     def batcher(self, first: Sample, size: int) -> Callable[[Sequence[Sample]], Sample]:
-        return lambda samples: type(first)(*map(np.stack, zip(*samples, strict=True)))
+        kind = type(first)
+        return lambda samples: kind(*map(np.stack, zip(*samples, strict=True)))
 
     def put(self, arrays: Any) -> Any:
         return jax.device_put(arrays, self._sharding(_WHOLE))

@@ -5,8 +5,7 @@ import importlib.util
 import os
 import platform
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any
 
 from prep.findings import UsageError
 from train.backend.interface import Backend
@@ -58,10 +57,7 @@ def choose_backend(name: str | None) -> str:
 def find_backend() -> Backend:
     """The one that Keras uses, with every device that it can see."""
     prepare_for_api()
-    with _without_log_lines():
-        import keras
-
-    if (name := keras.backend.backend()) not in BACKENDS:
+    if (name := _import_quietly("keras").backend.backend()) not in BACKENDS:
         raise UsageError(f"Keras runs on {name} here. Set KERAS_BACKEND to tensorflow or jax.")
     return importlib.import_module(f"train.backend.on_{name}").find()
 
@@ -73,24 +69,20 @@ def require_tensorflow(purpose: str, *, for_keras: bool = False) -> None:
     prefer_onednn()
     if for_keras:
         choose_backend("tensorflow")
-    with _without_log_lines():
-        importlib.import_module("tensorflow")
+    _import_quietly("tensorflow")
 
 
-@contextmanager
-def _without_log_lines() -> Iterator[None]:
-    """TensorFlow prints a dozen as it loads. Set TF_CPP_MIN_LOG_LEVEL to see them."""
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or "keras" in sys.modules:
-        yield
-        return
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+def _import_quietly(package: str) -> Any:
+    """TensorFlow prints a dozen log lines as it loads. TF_CPP_MIN_LOG_LEVEL=0 shows them."""
+    if package in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
+        return importlib.import_module(package)
     # Some are written before that variable is read, straight to the descriptor.
     sys.stderr.flush()
     stderr = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
-        yield
+        return importlib.import_module(package)
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)

@@ -62,11 +62,12 @@ def batcher(first: Sample, size: int) -> Callable[[Sequence[Sample]], Sample]:
     """
     waiting: deque[Sample] = deque()
 
+    # Not `first` itself, which is a view of a whole volume.
+    kind, types, shapes = type(first), [one.dtype for one in first], [one.shape for one in first]
+
     def take(_: Any) -> Any:
-        fields = tf.numpy_function(
-            lambda: list(map(_aligned_copy, waiting.popleft())), [], [one.dtype for one in first]
-        )
-        return type(first)(*map(tf.ensure_shape, fields, (one.shape for one in first)))
+        fields = tf.numpy_function(lambda: list(map(_aligned_copy, waiting.popleft())), [], types)
+        return kind(*map(tf.ensure_shape, fields, shapes))
 
     with tf.device("CPU:0"):
         samples = tf.data.Dataset.range(1).repeat().map(take)

@@ -1,6 +1,7 @@
 """The training step's batches, on the device before they are asked for."""
 
 import itertools
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from train.config.run_folder import RunConfig
 from train.inputs.patches import Sampler
 from train.inputs.pool import Pool
 from train.inputs.volumes import volume_of
+
+# A GPU can take windows faster than one thread copies them.
+_CPU_SENDERS, _GPU_SENDERS = 2, 4
 
 
 def sampler_of(config: RunConfig, shapes: Sequence[Shape]) -> Sampler:
@@ -32,13 +36,16 @@ def samples_of(pool: Pool, sampler: Sampler, first: int = 0) -> Iterator[Batch]:
 def sent_batches(
     samples: Iterator[Batch], size: int, backend: Backend
 ) -> Generator[Any, None, None]:
-    """Samples are drawn in the caller's thread. Another stacks them and sends them ahead."""
-    first = next(samples)
-    batch = backend.batcher(first, size)
-    rest = itertools.chain([first], samples)
-    del first  # It is a view of a whole volume.
-    groups = iter(lambda: list(itertools.islice(rest, size)), [])
-    yield from ahead(lambda group: backend.split(batch(group)), groups)
+    """Samples are drawn in the caller's thread. Others stack them and send them ahead."""
+    own = threading.local()
+
+    def send(group: Sequence[Batch]) -> Any:
+        if not hasattr(own, "batcher"):
+            own.batcher = backend.batcher(group[0], size)
+        return backend.split(own.batcher(group))
+
+    groups = iter(lambda: list(itertools.islice(samples, size)), [])
+    return ahead(send, groups, _GPU_SENDERS if backend.device.is_gpu else _CPU_SENDERS)
 
 
 def made_up_batch(config: RunConfig, sampler: Sampler, backend: Backend) -> Any:
