@@ -252,3 +252,11 @@ def test_a_standing_plan_refuses_swapped_channels_and_names_renamed_ones(tmp_pat
     assert convert(with_channels("t1", "flair"), data, "--modality", "noNorm") == 2
     assert convert(with_channels("t1", "t2"), data) == 0
     assert [one["code"] for one in findings(data)] == ["plan-fit"]
+
+
+def test_a_new_recipe_rebuilds_every_shard(tmp_path, monkeypatch):
+    source = write_csv(tmp_path / "cases.csv", cohort(tmp_path, 3))
+    first = prep.convert(source, tmp_path / "data")
+    assert prep.convert(source, tmp_path / "data").shards_written == 0
+    monkeypatch.setattr("prep.assign.shards.RECIPE_VERSION", 2)
+    assert prep.convert(source, tmp_path / "data").shards_written == first.shards == 3

@@ -43,8 +43,8 @@ def commands(backend, capability, driver, packages, outcome="cpu", free=9e3, **v
 @pytest.mark.parametrize(
     ("machine", "command"),
     [
-        (("tensorflow", 8.0, "470.82", CUDA_12), "ubuntu-drivers install nvidia:580"),
-        (("tensorflow", 9.0, "535.104.05", CUDA_12), "ubuntu-drivers install nvidia:580"),
+        (("tensorflow", 8.0, "470.82", CUDA_12), "ubuntu-drivers install"),
+        (("tensorflow", 9.0, "535.104.05", CUDA_12), "ubuntu-drivers install"),
         (("tensorflow", 8.0, "535.104.05", {}), "pip install '.[gpu]'"),
         (("tensorflow", 7.0, "535.1", {}), "pip install '.[gpu]' nvidia-cudnn-cu12==9.10.2.21"),
         (("tensorflow", 7.0, "535.1", CUDA_12), "pip install nvidia-cudnn-cu12==9.10.2.21"),
@@ -73,7 +73,7 @@ def test_hidden_cards_missing_drivers_and_windows_are_told_apart():
     assert commands("tensorflow", 12.0, "470.1", {}, "gpu") == commands(*sound, "failed") == []
     for system, cards, expected in (
         ("Linux", Cards(), []),
-        ("Linux", Cards(on_bus=True), ["sudo ubuntu-drivers install nvidia:580 && sudo reboot"]),
+        ("Linux", Cards(on_bus=True), ["sudo ubuntu-drivers install && sudo reboot"]),
         ("Linux", Cards((), "Driver/library version mismatch", True), ["sudo reboot"]),
         ("Windows", Cards((Card("RTX", "580.1", None, None),)), ["wsl --install"]),
     ):

@@ -12,7 +12,7 @@ Outcome = Literal["gpu", "cpu", "out of memory", "failed"]
 _AGAIN_WITH_JAX = "pip install '.[jax-cuda]' && python -m train doctor --backend jax"
 _JAX_FOR_CUDA_12 = "pip uninstall -y jax-cuda13-plugin jax-cuda13-pjrt && pip install 'jax[cuda12]'"
 _ELSEWHERE = "That is for Ubuntu; elsewhere, use your system's packages."
-_NEW_DRIVER = "sudo ubuntu-drivers install nvidia:580 && sudo reboot"
+_NEW_DRIVER = "sudo ubuntu-drivers install && sudo reboot"
 # The oldest driver for each major version of CUDA.
 _DRIVERS = {12: 525, 13: 580}
 # Above capability 8.9, TensorFlow's wheel has many kernels only as PTX, for the driver to compile.
