@@ -33,6 +33,8 @@ VARIANTS = {
     "PyTorch, mixed": ("step_torch", "mixed"),
     "PyTorch, float32": ("step_torch",),
     "voxshard, mixed, AdamW": ("step_voxshard", "mixed", "adamw"),
+    "voxshard, mixed, channels first": ("step_voxshard", "mixed", "first"),
+    "voxshard, mixed, channels last": ("step_voxshard", "mixed", "last"),
     "PyTorch, mixed, compiled": ("step_torch", "mixed", "compiled"),
 }
 RATIOS = {
@@ -71,7 +73,9 @@ def measure(step, wait, seconds):
 def run_variant(name, options, seconds_left):
     program, *chosen = VARIANTS[name]
     python = options.peer if program == "step_torch" else sys.executable
-    switches = {one: one in chosen for one in ("mixed", "augmented", "adamw", "compiled")}
+    switches = {
+        one: one in chosen for one in ("mixed", "augmented", "adamw", "compiled", "first", "last")
+    }
     task = SIZES[options.size] | switches | {"seconds": options.seconds, "backend": options.backend}
     command = [python, "-m", f"tests.benchmarks.{program}", json.dumps(task)]
     try:

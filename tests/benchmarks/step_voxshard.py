@@ -1,6 +1,7 @@
 """Our side of `step.py`: the product's own step, on either back end."""
 
 import json
+import os
 import resource
 import sys
 
@@ -11,6 +12,9 @@ from train.backend.startup import choose_backend, find_backend
 
 
 def run(task):
+    for switch, layout in (("first", "nchw"), ("last", "nhwc")):
+        if task[switch]:
+            os.environ["XLA_FLAGS"] = f"--xla_gpu_force_conv_{layout}"
     choose_backend(task["backend"])
     backend = find_backend().first_devices(1)
     from keras import ops

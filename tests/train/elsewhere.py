@@ -47,6 +47,13 @@ def on_jax(data, run, folder):
     config, weights = read_config(Storage(), str(run)), read_weights(Storage(), str(run))
     assert compared_predictions(config, weights, as_gpu()).passed
 
+    import jax
+
+    # As if this XLA could not compile a program with its channels last.
+    doubled = as_gpu().compile(lambda x: 2 * x, with_matrix_products=True)
+    doubled.program = jax.jit(lambda x: 0 * x, compiler_options={"no_such_option": True})
+    assert doubled(3) == 6
+
 
 if __name__ == "__main__":
     backend, (data, run, folder) = sys.argv[1], map(Path, sys.argv[2:])

@@ -79,6 +79,8 @@ def test_hidden_cards_missing_drivers_and_windows_are_told_apart():
     ):
         found = diagnose(Facts("tensorflow", system, cards, {}, {}), "cpu")
         assert [one.command for one in found] == expected
+    (problem,) = diagnose(Facts("jax", "Linux", Cards(), JAX_13, {}), "cpu")
+    assert "A CUDA build is installed, but no driver answers" in problem.cause
 
 
 def test_an_old_driver_and_a_broken_one_are_read(nvidia_smi):

@@ -1,6 +1,9 @@
 """JAX behind the interface of `Backend`. Nothing here needs TensorFlow."""
 
 import dataclasses
+import logging
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,12 +20,22 @@ from train.backend.device import Device, graphics_cards, processor
 from train.backend.expansion import expand_by_matrix_products
 from train.backend.interface import Function, Sample, StoredCase, Tensor
 from train.backend.jax_planes import convolve_by_planes
+from train.backend.memory import is_out_of_memory
 
 _AXIS = "batch"
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(_AXIS)
 
 
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """JAX logs two tracebacks when its CUDA build cannot start, and goes on with the CPU."""
+    if record.exc_info:
+        record.msg, record.args = "warning: JAX cannot use CUDA: %s", (record.exc_info[1],)
+        record.exc_info = None
+    return True
+
+
 def find() -> "OnJax":
+    logging.getLogger("jax._src.xla_bridge").addFilter(_without_traceback)
     try:
         handles = tuple(jax.local_devices())
     except RuntimeError as error:
@@ -72,6 +85,9 @@ class OnJax:
             convolve_by_planes(model)
 
     def compile(self, function: Function, *, with_matrix_products: bool = False) -> Function:
+        is_open = "xla_gpu_force_conv" not in os.environ.get("XLA_FLAGS", "")
+        if with_matrix_products and self.device.is_gpu and is_open:
+            return _ChannelsLast(function)
         return jax.jit(function)
 
     def gradients(self, function: Function, weights: list[Tensor]) -> tuple[Any, list[Tensor]]:
@@ -79,16 +95,21 @@ class OnJax:
         return by_product, gradients
 
     def on_each_device(self, function: Function) -> Function:
-        return function if len(self.handles) == 1 else self._mapped(function, _SPLIT, _SPLIT)
+        if len(self.handles) == 1:
+            return function
+        return self.compile(self._mapped(function, _SPLIT, _SPLIT))
 
     def summed_over_devices(self, function: Function) -> Function:
         if len(self.handles) == 1:
             return function
-        return self._mapped(
-            lambda whole, share: jax.lax.psum(function(whole, share), _AXIS),
-            (_WHOLE, _SPLIT),
-            _WHOLE,
-        )
+        # Only the outermost program may have options for the compiler.
+        inner = getattr(function, "__wrapped__", function)
+
+        def summed(whole: Any, share: Any) -> Any:
+            return jax.lax.psum(inner(whole, share), _AXIS)
+
+        mapped = self._mapped(summed, (_WHOLE, _SPLIT), _WHOLE)
+        return self.compile(mapped, with_matrix_products=True)
 
     def as_one_call(self, function: Function) -> Function:
         return function  # JAX queues each call and returns.
@@ -105,11 +126,30 @@ class OnJax:
 
     def _mapped(self, function: Function, takes: Any, gives: Any) -> Function:
         # With the check, JAX would sum the weights' gradients by itself, and we a second time.
-        return jax.jit(
-            jax.shard_map(
-                function, mesh=self._mesh, in_specs=takes, out_specs=gives, check_vma=False
-            )
-        )
+        mesh = self._mesh
+        return jax.shard_map(function, mesh=mesh, in_specs=takes, out_specs=gives, check_vma=False)
+
+
+class _ChannelsLast:
+    """Tensor cores read channels last. XLA gives 3D convolutions their channels first, and cuDNN
+    must then transpose every input and result. XLA's reason is that cuDNN has kernels for fewer
+    cases in the other layout, so a program that fails in it is compiled in XLA's own.
+    """
+
+    def __init__(self, function: Function) -> None:
+        self.__wrapped__, self._is_settled = function, False
+        self.program = jax.jit(function, compiler_options={"xla_gpu_force_conv_nhwc": True})
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            return self.program(*arguments)
+        except jax.errors.JaxRuntimeError as error:
+            if self._is_settled or is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0][:200]
+            print(f"warning: compiling again, with channels first, after: {cause}", file=sys.stderr)
+            self.program, self._is_settled = jax.jit(self.__wrapped__), True
+            return self.program(*arguments)
 
 
 _added = jax.jit(lambda matrix, rows, values: matrix.at[rows].add(values), donate_argnums=0)

@@ -11,7 +11,7 @@ Outcome = Literal["gpu", "cpu", "out of memory", "failed"]
 
 _AGAIN_WITH_JAX = "pip install '.[jax-cuda]' && python -m train doctor --backend jax"
 _JAX_FOR_CUDA_12 = "pip uninstall -y jax-cuda13-plugin jax-cuda13-pjrt && pip install 'jax[cuda12]'"
-_ELSEWHERE = "That is for Ubuntu; elsewhere, use your system's packages."
+_ELSEWHERE = "The command is for Ubuntu; elsewhere, use your system's packages."
 _NEW_DRIVER = "sudo ubuntu-drivers install && sudo reboot"
 # The oldest driver for each major version of CUDA.
 _DRIVERS = {12: 525, 13: 580}
@@ -50,12 +50,15 @@ def diagnose(facts: Facts, outcome: Outcome) -> list[Problem]:
 
 
 def _no_driver(facts: Facts) -> Iterator[Problem]:
+    # Of what pip installs, only our extras for a GPU bring these.
+    wants_gpu = any(name.startswith(("jax-cuda", "nvidia-cuda-nvcc")) for name in facts.packages)
     if "mismatch" in facts.cards.complaint:
         yield Problem("The driver was updated, and the old one is still loaded.", "sudo reboot")
-    elif facts.cards.on_bus:
+    elif facts.cards.on_bus or wants_gpu:
+        found = "There is an NVIDIA card" if facts.cards.on_bus else "A CUDA build is installed"
         cause = (
-            "There is an NVIDIA card, but no driver answers. In a container, start it with "
-            f"--gpus all. Otherwise install the driver. {_ELSEWHERE}"
+            f"{found}, but no driver answers. In a container, start it with --gpus all; in WSL2, "
+            f"install the driver on Windows. Otherwise install it here. {_ELSEWHERE}"
         )
         yield Problem(cause, _NEW_DRIVER)
 

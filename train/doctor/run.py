@@ -25,7 +25,7 @@ def doctor(name: str | None) -> bool:
     for problem in problems:
         _say(f"\nProblem: {problem.cause}\n\n    {problem.command}")
     if problems:
-        _say("\nRun pip in voxshard's folder, and then this command again.")
+        _say("\nThen run the doctor again. Run any pip command in voxshard's own folder.")
     elif outcome == "failed":
         _say("\nProblem: the trial failed, for no usual cause. Please report this output.")
     elif not sound:

@@ -45,7 +45,7 @@ class Monitor:
             predicted, labelled = targets.class_scores(logits).argmax(axis=-1), label != UNLABELLED
             confusion += confusion_matrix(label[labelled], predicted[labelled], classes)
             if index < _PICTURES:
-                self._draw(step, index, image[..., 0], label * labelled, predicted)
+                self._draw(step, index, image[..., 0], label * labelled, predicted * labelled)
         scores = {one.name: dice_of(confusion, [n]) for n, one in enumerate(targets.labels) if n}
         dice = {name: score for name, score in scores.items() if score is not None}
         mean = float(np.mean(list(dice.values()))) if dice else 0.0
