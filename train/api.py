@@ -14,12 +14,12 @@ from prep.scans.grid import as_shape
 from prep.storage import Path
 from train.backend.startup import find_backend, require_tensorflow
 from train.backend.storage import model_storage
-from train.config.covariates import Encoding, settle_encoding, width_of
+from train.config.covariates import Encoding, encode, settle_encoding, width_of
 from train.config.run_folder import read_config, read_weights
 from train.config.targets import targets_of
-from train.inputs.data import Data, open_data
-from train.inputs.epochs import Epochs
-from train.inputs.shards import ShardReader, Shards
+from train.inputs.data import Data, case_count, open_data
+from train.inputs.pool import default_pool_mb
+from train.inputs.shards import Shards, turnover_of
 from train.model.shapes import ShapeError, check_model, listed_samples
 from train.model.unet import unet
 from train.model.weights import model_of, set_weights
@@ -49,13 +49,26 @@ def load_dataset(
     if not shards:
         raise UsageError(f"fold {fold} of {data} holds out no case, so it has no validation split.")
     require_tensorflow("load_dataset")
-    from train.backend import on_tensorflow, tensorflow_data
+    from train.backend.tensorflow_epochs import Epochs
 
-    targets, encoding = targets_of(opened.plan, None, {}), _encoding(opened, fold, covariates)
-    window = as_shape(patch or opened.plan.suggested.patch)
-    reader = ShardReader(opened, shards, on_tensorflow.find(), targets, encoding, window)
-    epochs = Epochs(reader, seed, training=training)
-    patches = tensorflow_data.dataset_of(epochs, epochs.example(), epochs.count)
+    plan, encoding = opened.plan, _encoding(opened, fold, covariates)
+    cases = opened.covariates(shards).values() if encoding else [{}] * case_count(shards)
+    epochs = Epochs(
+        [os.path.join(opened.path, shard.path) for shard in shards],
+        [len(shard.cases) for shard in shards],
+        np.stack([encode(encoding, row) for row in cases]),
+        len(plan.channels),
+        targets_of(plan, None, {}),
+        as_shape(patch or plan.suggested.patch),
+        seed,
+    )
+    if training:
+        turnover = turnover_of(opened, shards, epochs.patch, default_pool_mb() * 10**6)
+        if turnover.patches_per_case is None:
+            opened.check_digests(shards)
+        patches = epochs.training(turnover.slots, turnover.patches_per_case)
+    else:
+        patches = epochs.validation()
     if batch_size is None:
         return patches
     if not training:

@@ -137,6 +137,12 @@ def test_every_form_of_exhausted_memory_gives_one_message(error):
         raise error
 
 
+def test_a_full_cache_is_not_taken_for_a_full_device():
+    error = tf.errors.ResourceExhaustedError(None, None, "xla_compile_cache__1.pb; quota exceeded")
+    with pytest.raises(JobError, match="export VOXSHARD_CACHE="), explained_if_out_of_memory(""):
+        raise error
+
+
 @pytest.mark.parametrize("error", [UsageError("case OOM is bad"), RuntimeError("no room to zoom")])
 def test_other_errors_stay_as_they_are(error):
     with pytest.raises(type(error)) as raised, explained_if_out_of_memory(""):

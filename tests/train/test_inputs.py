@@ -66,6 +66,18 @@ def test_each_epoch_draws_other_patches(data):
     assert len(first) == 12 and first != second
 
 
+def test_an_epoch_can_be_saved_midway_and_a_large_set_streams(data, tmp_path, monkeypatch):
+    patches = iter(load_dataset(data, patch=(6, 6, 6)))
+    next(patches)
+    saved = tf.train.Checkpoint(patches=patches)
+    path, expected = saved.save(tmp_path / "place"), next(patches)[0]
+    saved.restore(path)
+    np.testing.assert_array_equal(next(patches)[0], expected)
+    monkeypatch.setattr("train.api.default_pool_mb", lambda: 0)
+    sums = [float(one.sum()) for one, *_ in load_dataset(data, batch_size=None).as_numpy_iterator()]
+    assert len(sums) == 8 * 32 and len(set(sums)) == 8
+
+
 def test_a_rare_label_is_found_and_an_ignored_one_gets_no_weight(tmp_path):
     image, mask = volumes(0, (60, 60, 60))
     mask[55, 5, 50], mask[:2] = 7, 3
@@ -74,7 +86,10 @@ def test_a_rare_label_is_found_and_an_ignored_one_gets_no_weight(tmp_path):
     drawn = list(
         itertools.islice(samples(*configured(tmp_path / "data", fold="all", **settings)), 300)
     )
-    patches = [one.label[tuple(map(slice, one.offset.clip(0), one.offset + 8))] for one in drawn]
+    starts = [one.offset.astype(int) for one in drawn]
+    patches = [
+        one.label[tuple(map(slice, n.clip(0), n + 8))] for one, n in zip(drawn, starts, strict=True)
+    ]
     # A third of the patches seek foreground, and half of those the single voxel.
     assert 0.11 < np.mean([(patch == 2).any() for patch in patches]) < 0.23
     assert set(np.unique([one.label for one in drawn])) == {0, 1, 2, 255}

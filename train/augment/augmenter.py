@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     # A window: the patch with the context around it.
     image: Tensor
     label: Tensor
-    # The patch's first voxel within the window.
+    # The patch's first voxel within the window. TensorFlow would keep an int32 on the host.
     offset: Tensor
     # Uniform numbers, which decide the augmentation.
     random: Tensor

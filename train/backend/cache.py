@@ -2,8 +2,8 @@
 
 import importlib.metadata
 import os
-import shutil
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from train.backend.cards import find_cards
 from train.backend.device import processor_flags
 
-_MOST_BYTES, _LEAST_FREE_BYTES = 2 * 10**9, 10**9
+_MOST_BYTES, _TRIAL_BYTES = 2 * 10**9, 32 * 10**6
 _PREFIX = "programs-"
 
 
@@ -30,8 +30,8 @@ def keep_compiled_programs(backend: str) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _drop_oldest(folder.parent)
         _drop_damaged(folder)
-        if not os.access(folder, os.W_OK) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
-            return
+        with tempfile.TemporaryFile(dir=folder) as file:  # Only a real write meets a quota.
+            file.write(bytes(_TRIAL_BYTES))
     except OSError:
         return
     if backend == "jax":
@@ -40,6 +40,11 @@ def keep_compiled_programs(backend: str) -> None:
     elif "persistent_cache" not in (flags := os.environ.get("TF_XLA_FLAGS", "")):
         quoted = str(folder).replace("\\", "\\\\").replace('"', '\\"')
         os.environ["TF_XLA_FLAGS"] = f'{flags} --tf_xla_persistent_cache_directory="{quoted}"'
+
+
+def is_cache_fault(error: BaseException) -> bool:
+    """TensorFlow reports a full disk as it does a full device, but names the file."""
+    return "xla_compile_cache" in str(error)
 
 
 def _machine_key(backend: str) -> str:

@@ -5,8 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from prep.findings import JobError, UsageError
+from train.backend.cache import is_cache_fault
 
 LOWER_FOR_TRAINING = "Lower --batch-size (--accumulate makes up for it), --patch or --filters."
+FREE_FOR_SAVED_RUN = (
+    "What was trained is saved, and its sizes are fixed. Close other programs that use the device, "
+    "or move to a larger one; the same command then goes on."
+)
 LOWER_FOR_PREDICTION = (
     "Close other programs that use it, and leave --precision at auto. Or else set "
     "CUDA_VISIBLE_DEVICES=-1 to predict on the CPU, or train with a lower --patch."
@@ -21,7 +26,7 @@ _WORDS = re.compile(
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Our own messages quote the user's names and paths, which may hold any words.
-    if isinstance(error, UsageError | JobError | OSError):
+    if isinstance(error, UsageError | JobError | OSError) or is_cache_fault(error):
         return False
     return isinstance(error, MemoryError) or bool(_WORDS.search(f"{type(error)} {error}"))
 
@@ -31,6 +36,11 @@ def explained_if_out_of_memory(remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if is_cache_fault(error):
+            raise JobError(
+                "the cache of compiled programs cannot be written. Free some space or quota for "
+                "it, or turn it off with: export VOXSHARD_CACHE="
+            ) from None
         if not is_out_of_memory(error):
             raise
         raise JobError(f"the device ran out of memory. {remedy}") from None

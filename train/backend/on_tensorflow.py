@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
 
+import numpy as np
 import tensorflow as tf
 
 from prep.manifest import Shard
@@ -110,8 +111,16 @@ class OnTensorFlow:
         return summed
 
     def as_one_call(self, function: Function) -> Function:
-        # Outside a graph, copying even the learning rate to a GPU waits for all that it has queued.
-        return _traced(function, False)
+        traced = _traced(function, False)
+
+        def call(*arguments: Any) -> Any:
+            # Outside a graph, copying even the learning rate to a GPU waits for all its queued
+            # work.
+            with tf.device("CPU:0"):
+                given = [tf.constant(a) if isinstance(a, np.ndarray) else a for a in arguments]
+            return traced(*given)
+
+        return call
 
     def totals(self, rows: int, columns: int) -> "_Totals":
         with tf.device(self.names[0]):

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -25,12 +25,15 @@ _FEATURES = {
 }
 
 
+def records_in(path: Any) -> tf.data.Dataset:
+    return tf.data.TFRecordDataset(path, COMPRESSION, _READ_BUFFER_BYTES)
+
+
 def read_cases(storage: Storage, data: str, shard: Shard) -> Iterator[StoredCase]:
     check_present(storage, data, shard)
     path = os.path.join(data, shard.path)
     with tf.device("CPU:0"):
-        records = tf.data.TFRecordDataset(path, COMPRESSION, _READ_BUFFER_BYTES)
-        parsed = records.map(_parse).with_options(_options()).as_numpy_iterator()
+        parsed = records_in(path).map(parse_record).with_options(_options()).as_numpy_iterator()
     try:
         for expected in shard.cases:
             # A damaged stream can look like one that ends early, which must not pass as the end.
@@ -47,7 +50,7 @@ def read_cases(storage: Storage, data: str, shard: Shard) -> Iterator[StoredCase
 
 
 @tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
-def _parse(record: Any) -> tuple[Any, StoredCase]:
+def parse_record(record: Any) -> tuple[Any, StoredCase]:
     features = tf.io.parse_single_example(record, _FEATURES)
     return features["case_id"], StoredCase(
         tf.reshape(tf.io.decode_raw(features["image"], tf.float16), features["shape"]),
@@ -78,13 +81,6 @@ def batcher(first: Sample, size: int) -> Callable[[Sequence[Sample]], Sample]:
         return next(batches)
 
     return batch
-
-
-def dataset_of(one_pass: Callable[[], Iterable[Any]], example: Any, count: int) -> tf.data.Dataset:
-    """`count` elements in each pass, with the structure and the static shapes of `example`."""
-    signature = tf.nest.map_structure(lambda one: tf.TensorSpec(one.shape, one.dtype), example)
-    elements = tf.data.Dataset.from_generator(one_pass, output_signature=signature)
-    return elements.apply(tf.data.experimental.assert_cardinality(count))
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:

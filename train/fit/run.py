@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from prep.storage import Storage, exclusive
 from train.backend.cards import warn_of_unusable_card
 from train.backend.interface import Backend
-from train.backend.memory import LOWER_FOR_TRAINING, explained_if_out_of_memory
+from train.backend.memory import FREE_FOR_SAVED_RUN, LOWER_FOR_TRAINING, explained_if_out_of_memory
 from train.backend.startup import find_backend
 from train.backend.step import Trainer
 from train.config.run_folder import (
@@ -59,7 +59,7 @@ def train(
         return time.monotonic() - started
 
     storage = supply.storage
-    with exclusive(run), explained_if_out_of_memory(LOWER_FOR_TRAINING):
+    with exclusive(run):
         config = earlier_config(storage, run, requested, supply.digest)
         if config is not None and storage.is_file(os.path.join(run, METRICS_FILE)):
             print(f"{run} is finished already, and is left as it is.")
@@ -68,11 +68,13 @@ def train(
             backend = find_backend()
             warn_of_unusable_card(backend)
             print(f"Device: {backend.device.description}, with {backend.name}", flush=True)
-            config = config or new_config(supply, requested, backend, spent)
-            if not storage.is_file(os.path.join(run, WEIGHTS_FILE)):
-                config = _fit(supply, run, config, _dividing(backend, config.settings), spent)
-            predictor = predictor_on(backend, [config], [read_weights(storage, run)])
-            scores = validate(supply, run, config, predictor, masks)
+            with explained_if_out_of_memory(FREE_FOR_SAVED_RUN if config else LOWER_FOR_TRAINING):
+                config = config or new_config(supply, requested, backend, spent)
+                if not storage.is_file(os.path.join(run, WEIGHTS_FILE)):
+                    config = _fit(supply, run, config, _dividing(backend, config.settings), spent)
+            with explained_if_out_of_memory(FREE_FOR_SAVED_RUN):
+                predictor = predictor_on(backend, [config], [read_weights(storage, run)])
+                scores = validate(supply, run, config, predictor, masks)
             if note := overrun_note(config.settings, spent()):
                 print(note)
     print_scores(scores, run)
@@ -108,7 +110,9 @@ def _fit(
     if last is None:
         seconds = step_seconds(trainer, rehearsed, backend.device)
         shapes = supply.held_out_shapes if settings.validate_cases != 0 else []
-        scoring = expected_seconds(shapes, predictor_on(backend, [config], [trainer.weights()]))
+        scoring = expected_seconds(
+            shapes, predictor_on(backend, [config], [trainer.weights()]), backend
+        )
         settings, budget, expected = _by_the_clock(settings, budget.clock, seconds, scoring, first)
     else:
         trainer.rehearse(rehearsed)

@@ -14,6 +14,8 @@ from prep.records.record import Record
 from prep.scans.grid import Shape
 from prep.scans.write import mask_file_name, nifti_image, save
 from prep.storage import Storage, read_json, write_json
+from train.backend.blend import Blender
+from train.backend.interface import Backend
 from train.config.run_folder import METRICS_FILE, RunConfig
 from train.inputs.supply import Supply
 from train.predict.predictor import Predictor
@@ -57,7 +59,9 @@ def validate(
     return scores
 
 
-def expected_seconds(shapes: Sequence[Shape], predictor: Predictor) -> list[float]:
+def expected_seconds(
+    shapes: Sequence[Shape], predictor: Predictor, backend: Backend
+) -> list[float]:
     """For each case in the order of validation, from the time of one batch of windows."""
     if not shapes:
         return []
@@ -69,10 +73,15 @@ def expected_seconds(shapes: Sequence[Shape], predictor: Predictor) -> list[floa
         return float(network(windows, {})[0, 0, 0, 0, 0])  # On a GPU, the rest would stay there.
 
     batch_seconds = seconds_of(answer)
-    values = len(config.plan.channels) + len(config.plan.labels)
+    channels, classes = len(config.plan.channels), len(config.plan.labels)
+
+    def values_on_host(voxels: int) -> int:
+        blended = backend.device.is_gpu and Blender(backend).has_room(voxels, predictor.channels)
+        return voxels * (channels + (1 if blended else classes))
+
     return [
         batch_seconds * math.ceil(window_count(shape, patch) / size)
-        + _SECONDS_PER_VALUE * values * math.prod(shape)
+        + _SECONDS_PER_VALUE * values_on_host(math.prod(shape))
         for shape in shapes
     ]
 

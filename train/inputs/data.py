@@ -59,6 +59,7 @@ class Data:
         return {case: shard.covariates.get(case, {}) for shard in shards for case in shard.cases}
 
     def check_digests(self, shards: Sequence[Shard]) -> None:
+        """Names a damaged shard, which TensorFlow's own errors do not."""
         for shard in shards:
             if sha256_of(self.storage, os.path.join(self.path, shard.path)) != shard.sha256:
                 raise shard_error(self.path, shard, "its SHA-256 is not the manifest's")

@@ -1,15 +1,12 @@
 """Cuts windows of a static shape from volumes, as a function of the seed and the patch's number."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from prep.scans.grid import Shape
 from train.augment.augmenter import Batch
-from train.config.targets import UNLABELLED
 from train.inputs.volumes import Volume
-from train.model.unet import inputs_of
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Sampler:
         start = volume.corner + self._start(volume, random)
         first = np.clip(start - (window - patch) // 2, 0, volume.label.shape - window)
         box = tuple(map(slice, first, first + window))
-        offset, changes = (start - first).astype(np.int32), random.random(self.random_count, "f4")
+        offset, changes = (start - first).astype(np.float32), random.random(self.random_count, "f4")
         return Batch(volume.image[box], volume.label[box], offset, changes, volume.covariates)
 
     def _start(self, volume: Volume, random: np.random.Generator) -> np.ndarray:
@@ -48,10 +45,3 @@ class Sampler:
         place = places[random.integers(len(places))]
         # Off centre by up to a quarter, or the network would learn that lesions lie in the middle.
         return np.clip(place - patch // 4 - random.integers(patch // 2, endpoint=True), low, high)
-
-
-def plain_patch(sample: Batch) -> tuple[Any, np.ndarray, np.ndarray]:
-    """The network's inputs, the label and the weight, of a window that is just a patch."""
-    labelled = sample.label != UNLABELLED
-    inputs = inputs_of(sample.image.astype(np.float32), sample.covariates)
-    return inputs, np.where(labelled, sample.label, 0).astype(np.int32), labelled.astype(np.float32)

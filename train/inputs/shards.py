@@ -81,6 +81,16 @@ class Shards:
         return reader.pool(settings.pool_mb * 10**6, settings.seed)
 
 
+def turnover_of(data: Data, shards: Sequence[Shard], window: Shape, budget_bytes: int) -> Turnover:
+    shapes = np.maximum([shape for shard in shards for shape in shard.shapes], window)
+    sizes = [record_bytes(shape, len(data.plan.channels)) for shape in shapes.tolist()]
+    fitting = int(np.searchsorted(np.cumsum(sorted(sizes)[::-1]), budget_bytes, side="right"))
+    if fitting == len(sizes):
+        return Turnover(fitting, fitting, None)
+    slots = max(2, fitting - _IN_FLIGHT)
+    return Turnover(slots, slots, PATCHES_PER_CASE)
+
+
 @dataclass(frozen=True)
 class ShardReader:
     data: Data
@@ -91,17 +101,12 @@ class ShardReader:
     window: Shape
 
     def pool(self, budget_bytes: int, seed: int) -> Pool:
-        shapes = np.maximum([shape for shard in self.shards for shape in shard.shapes], self.window)
-        sizes = [record_bytes(shape, len(self.data.plan.channels)) for shape in shapes.tolist()]
-        fitting = int(np.searchsorted(np.cumsum(sorted(sizes)[::-1]), budget_bytes, side="right"))
-        if fitting == len(sizes):
-            turnover = Turnover(fitting, fitting, None)
+        turnover = turnover_of(self.data, self.shards, self.window, budget_bytes)
+        if turnover.patches_per_case is None:
             return Pool(lambda _: self._one_pass(seed, 0, 0), turnover, seed)
-        slots = max(2, fitting - _IN_FLIGHT)
-        turnover = Turnover(slots, slots, PATCHES_PER_CASE)
         return Pool(lambda first: read_ahead(self._passes(seed, first)), turnover, seed)
 
-    def volumes(self, shards: Sequence[Shard], skipped: int = 0) -> Iterator[Volume]:
+    def _volumes(self, shards: Sequence[Shard], skipped: int) -> Iterator[Volume]:
         """In their stored order, without the first `skipped`."""
         for shard in shards:
             if skipped < len(shard.cases):
@@ -129,7 +134,7 @@ class ShardReader:
         counts = list(map(case_count, lanes))
         order = [lane for n in range(max(counts)) for lane in range(_LANES) if n < counts[lane]]
         readers = [
-            read_ahead(self.volumes(own, order[:skipped].count(lane)))
+            read_ahead(self._volumes(own, order[:skipped].count(lane)))
             for lane, own in enumerate(lanes)
         ]
         return (next(readers[lane]) for lane in order[skipped:])

@@ -79,7 +79,7 @@ class Predictor:
         configs = [network.config for network in networks]
         self.plan, self.targets, self._on_device = configs[0].plan, configs[0].targets, on_device
         self._head_last = head_comes_last(configs)
-        self._channels = min(_filters(configs), len(self.targets.output_names))
+        self.channels = min(_filters(configs), len(self.targets.output_names))
         self.groups = []
         for patch in dict.fromkeys(config.settings.patch for config in configs):
             own = [one for one in networks if one.config.settings.patch == patch]
@@ -117,7 +117,7 @@ class Predictor:
             self.plan,
             self.groups,
             self._head_last,
-            self._channels,
+            self.channels,
             scores_of,
             classes,
         )
