@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -16,6 +17,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores already.
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
+gc.set_threshold(50_000, 10, 100)  # Loading and tracing TensorFlow makes millions of objects.
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -37,3 +39,9 @@ def page():
         )
         yield browser.new_page(offline=True)
         browser.close()
+
+
+def pytest_collection_modifyitems(items):
+    """The training tests take longest, so with them first both workers end together."""
+    gc.freeze()
+    items.sort(key=lambda item: item.path.parent.name == "prep")

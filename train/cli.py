@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from prep.console import run_command
 from train import arguments
-from train.backend.cache import keep_compiled_programs
-from train.backend.startup import choose_backend, find_backend
+from train.backend.startup import choose_backend, start_backend
 
 if TYPE_CHECKING:
     from prep.sources.case import ListingOptions
@@ -50,6 +49,8 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m train") ->
 
 
 def _choose_backend(name: str | None) -> None:
+    from train.backend.cache import keep_compiled_programs
+
     keep_compiled_programs(choose_backend(name))
 
 
@@ -67,7 +68,7 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
     if command != "cross-validate":
         data.training(settings.fold)
     reuse_freed_memory()
-    find_backend()  # Before Keras is imported in any other way, which would print its log lines.
+    start_backend()  # Before Keras is imported in any other way, which would print its log lines.
     if command == "preview":
         from train.fit.preview import write_preview
 

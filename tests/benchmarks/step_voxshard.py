@@ -8,7 +8,7 @@ import sys
 from prep.machine import reuse_freed_memory
 from prep.plan import Network
 from tests.benchmarks.step import BATCH, measure
-from train.backend.startup import choose_backend, find_backend
+from train.backend.startup import choose_backend, start_backend
 
 
 def run(task):
@@ -16,7 +16,7 @@ def run(task):
         if task[switch]:
             os.environ["XLA_FLAGS"] = f"--xla_gpu_force_conv_{layout}"
     choose_backend(task["backend"])
-    backend = find_backend().first_devices(1)
+    backend = start_backend().first_devices(1)
     from keras import ops
 
     from train.augment.augmenter import Patches

@@ -1,19 +1,24 @@
 import re
-import subprocess
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
 from pipelines.command import main
-from tests.helpers import command
 
 
-def test_the_demo_learns_and_leaves_a_picture(tmp_path):
-    done = subprocess.run(
-        command("pipelines.demo", "--steps", 110), cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert float(re.search(r"Mean Dice on 4 new scans: (\S+)", done.stdout)[1]) > 0.4
+def test_the_demo_learns_and_leaves_a_picture(tmp_path, monkeypatch, capsys):
+    """In this process and with a smaller network. `.ci/jax` runs it as a user would."""
+
+    def run(words, check):
+        _, _, module, *rest = words
+        smaller = ["--filters", "8", "--patch", "24,24,16"] if "--steps" in rest else []
+        return SimpleNamespace(returncode=main([module, *rest, *smaller]))
+
+    monkeypatch.setattr("pipelines.demo.subprocess", SimpleNamespace(run=run))
+    monkeypatch.chdir(tmp_path)
+    assert main(["demo", "--steps", "110"]) == 0
+    assert float(re.search(r"Mean Dice on 4 new scans: (\S+)", capsys.readouterr().out)[1]) > 0.4
     assert Image.open(tmp_path / "demo/result.png").width > 1000
 
 

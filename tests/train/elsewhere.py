@@ -3,12 +3,15 @@
 python -m tests.train.elsewhere BACKEND DATA RUN FOLDER
 """
 
+import gc
+import json
 import os
 import sys
 from pathlib import Path
 
 # It compiles much and computes little.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+gc.disable()
 
 
 def on_tensorflow():
@@ -64,7 +67,12 @@ if __name__ == "__main__":
 
     # As on GPUs: the whole gradient function is compiled, and the loss is scaled.
     assert as_gpu().device.count == 2
-    options = {"batch_size": 4, "precision": "mixed_float16", "patch": (8, 8, 4)}
-    for count in (1, 2):
-        losses, trainer = trained(data, as_gpu().first_devices(count), **options)
-        np.savez(folder / f"{backend}-{count}.npz", losses=losses, **trainer.state._asdict())
+    settings = json.loads((folder / "settings.json").read_text())
+    settings |= {
+        "patch": tuple(settings["patch"]),
+        "precision": "mixed_float16",
+        "augmentation": "none",
+    }
+    del settings["steps"]
+    losses, trainer = trained(data, as_gpu(), **settings)
+    np.savez(folder / f"{backend}.npz", losses=losses, **trainer.state._asdict())

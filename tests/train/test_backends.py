@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.util.tensor_util import make_ndarray
 
 from tests.helpers import command, read_json
-from tests.train.runs import assert_same_weights, predict, run_train, weights
+from tests.train.runs import assert_same_weights, predict, run_train, trained, weights
+from train.backend.startup import find_backend
 
 SETTINGS = {
     "steps": 10,
@@ -90,13 +91,16 @@ def test_budgets_and_folds_work_without_tensorflow_and_what_needs_it_says_so(fol
     assert "exporting needs TensorFlow" in log and "tensorflow is not installed. Run: pip" in log
 
 
-@pytest.mark.parametrize("other", ["tensorflow-2", "jax-1", "jax-2"])
-def test_float16_steps_compiled_as_for_a_gpu_agree_on_one_device_and_two(folder, other):
-    expected, found = (np.load(folder / f"{name}.npz") for name in ("tensorflow-1", other))
-    np.testing.assert_allclose(found["losses"], expected["losses"], rtol=2e-3)
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_float16_on_two_devices_as_on_gpus_follows_float32_on_one(data, folder, backend):
+    sizes = {"patch": tuple(SETTINGS["patch"]), "batch_size": SETTINGS["batch_size"]}
+    losses, trainer = trained(data, find_backend(), augmentation="none", **sizes)
+    found = np.load(folder / f"{backend}.npz")
+    np.testing.assert_allclose(found["losses"], losses, rtol=2e-3)
     assert found["updates"] == 3 and found["loss_scale"] > 1
     # The means follow the gradient's size, to which the updates themselves are blind.
-    assert np.linalg.norm(found["means"] - expected["means"]) < 0.1 * np.linalg.norm(found["means"])
+    error = np.linalg.norm(found["means"] - trainer.state.means)
+    assert error < 0.1 * np.linalg.norm(trainer.state.means)
 
 
 def test_a_process_cannot_change_its_back_end(data, tmp_path, capsys):

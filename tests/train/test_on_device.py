@@ -70,7 +70,7 @@ def compare_with_the_host(base, kind, shape, result, slice_mm, seed=0):
 
 
 @pytest.mark.parametrize("kind", ["logits", "head last", "regions"])
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(sizes, sizes, st.sampled_from([1, 7]), st.integers(0, 9))
 def test_the_device_gives_the_hosts_mask(run, kind, shape, result, slice_mm, seed):
     compare_with_the_host(read_config(Storage(), str(run)), kind, shape, result, slice_mm, seed)

@@ -10,11 +10,10 @@ from types import SimpleNamespace
 import nibabel
 import numpy as np
 import pytest
-import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import add_case, command, convert, read_json, save, volumes
-from tests.train.runs import TINY, assert_same_weights, predict, run_train, weights
+from tests.train.runs import TINY, assert_same_weights, exhaust_memory, predict, run_train, weights
 from train.backend.step import Trainer
 
 FLAGS = (*TINY, "--steps", 150, "--precision", "float32", "--learning-rate", 0.01)
@@ -195,7 +194,7 @@ def test_a_loss_that_is_not_finite_ends_the_run_and_leaves_a_good_checkpoint(
 
 
 def test_running_out_of_memory_says_what_to_lower(data, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(Trainer, "_stepped", lambda *_: tf.zeros([2**20] * 2 + [2**8]))
+    monkeypatch.setattr(Trainer, "_stepped", exhaust_memory)
     assert run_train(data, tmp_path, *TINY, "--steps", 1) == 1
     assert "ran out of memory. Lower --batch-size" in capsys.readouterr().err
 

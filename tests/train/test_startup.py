@@ -8,32 +8,28 @@ import pytest
 from train.backend import cache
 from train.backend.startup import prefer_onednn
 
-PROGRAM = """
-from train.backend.startup import find_backend
-find_backend()
-from tensorflow.python.util import _pywrap_util_port
-print(_pywrap_util_port.IsMklEnabled())
-"""
-
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors keep the default")
 def test_onednn_is_on_unless_the_user_turns_it_off(monkeypatch):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("TF_")}
-    printed = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment)
-    assert printed.decode().strip() == "True"
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
+    prefer_onednn()
+    assert os.environ["TF_ENABLE_ONEDNN_OPTS"] == "1"
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
     prefer_onednn()
     assert os.environ["TF_ENABLE_ONEDNN_OPTS"] == "0"
 
 
 COMPILING = """
-import sys
+import platform, sys
 from train.backend.cache import keep_compiled_programs
-from train.backend.startup import choose_backend, find_backend
+from train.backend.startup import choose_backend, start_backend
 keep_compiled_programs(choose_backend(sys.argv[1]))
-backend = find_backend()
+backend = start_backend()
 import numpy as np
 print(float(backend.compile(lambda x: 3 * x * x)(np.array(2, np.float32))))
+if sys.argv[1] == "tensorflow" and platform.machine() == "x86_64":
+    from tensorflow.python.util import _pywrap_util_port
+    assert _pywrap_util_port.IsMklEnabled()
 """
 
 
@@ -42,7 +38,8 @@ def test_a_second_command_finds_its_programs_on_disk(backend, tmp_path):
     root = tmp_path / 'a "cache" $HOME'
 
     def stored():
-        environment = os.environ | {"VOXSHARD_CACHE": str(root)}
+        environment = {key: one for key, one in os.environ.items() if not key.startswith("TF_")}
+        environment["VOXSHARD_CACHE"] = str(root)
         printed = subprocess.check_output(
             [sys.executable, "-c", COMPILING, backend], env=environment
         )

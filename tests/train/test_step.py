@@ -8,6 +8,7 @@ from prep import UsageError
 from prep.plan import Channel, Label
 from prep.storage import Storage
 from tests.benchmarks import step as step_benchmark
+from tests.benchmarks import step_voxshard
 from tests.train.runs import assert_same_weights, configured, trained
 from train.backend.startup import find_backend
 from train.config.settings import Requested, read_settings
@@ -25,20 +26,16 @@ def test_accumulating_two_batches_equals_one_of_twice_the_size(data):
     assert_same_weights(halves.weights(), whole.weights(), 2e-4)
 
 
-@pytest.fixture
-def quick_compiling(monkeypatch):
-    """For a process that compiles much and computes little."""
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
-
-
-@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
-def test_the_step_benchmark_runs_on_either_back_end(capsys, backend, quick_compiling):
-    rates = step_benchmark.main(
-        ["--size", "tiny", "--seconds", "0.1", "--only", "0", "--backend", backend]
-    )
-    output = capsys.readouterr().out
+def test_the_step_benchmark_runs(capsys, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # It computes little.
+    flags = ["--size", "tiny", "--seconds", "0.1", "--only", "0", "--backend", "jax"]
+    rates, output = step_benchmark.main(flags), capsys.readouterr().out
     assert list(rates) == ["voxshard, mixed, augmented"], output
-    assert f"; {backend}," in output.lower() and "nan" not in output
+    assert "; JAX," in output and "nan" not in output
+    switches = dict.fromkeys(("mixed", "augmented", "adamw", "first", "last"), False)
+    task = step_benchmark.SIZES["tiny"] | switches | {"seconds": 0.1, "backend": "tensorflow"}
+    result = step_voxshard.run(task)
+    assert "; TensorFlow," in result["where"] and 0 < result["loss"] < 2
 
 
 def test_a_timed_schedule_ends_on_time_when_the_machine_slows_and_can_be_replayed():

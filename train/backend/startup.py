@@ -1,14 +1,17 @@
 """Chooses the back end and loads it. Keras takes one for the life of the process."""
 
+import gc
 import importlib
 import importlib.util
 import os
 import platform
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prep.findings import UsageError
-from train.backend.interface import Backend
+
+if TYPE_CHECKING:  # `--help` loads this module, and must stay quick.
+    from train.backend.interface import Backend
 
 BACKENDS = ("tensorflow", "jax")
 _INSTALL = {
@@ -54,7 +57,21 @@ def choose_backend(name: str | None) -> str:
     return name
 
 
-def find_backend() -> Backend:
+def start_backend() -> "Backend":
+    """For a command. Python would search the frameworks' million objects for cycles as they load,
+    and again as it exits, which together takes seconds.
+    """
+    if "keras" in sys.modules:
+        return find_backend()
+    gc.disable()
+    try:
+        return find_backend()
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def find_backend() -> "Backend":
     """The one that Keras uses, with every device that it can see."""
     prepare_for_api()
     if (name := _import_quietly("keras").backend.backend()) not in BACKENDS:

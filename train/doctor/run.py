@@ -6,7 +6,7 @@ from functools import partial
 
 from train.backend.cache import keep_compiled_programs
 from train.backend.memory import is_out_of_memory
-from train.backend.startup import choose_backend, find_backend
+from train.backend.startup import choose_backend, start_backend
 from train.doctor.diagnosis import Outcome, diagnose
 from train.doctor.facts import gather
 
@@ -42,7 +42,7 @@ def _try_device() -> tuple[Outcome, bool]:
     """The outcome, and whether every result was right."""
     sound = True
     try:
-        backend = find_backend()
+        backend = start_backend()
         from train.doctor.trial import trial
 
         device = backend.device

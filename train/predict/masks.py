@@ -20,7 +20,7 @@ from prep.storage import Storage, exclusive
 from prep.voxels.restore import Restored
 from train.backend.cards import warn_of_unusable_card
 from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memory
-from train.backend.startup import find_backend
+from train.backend.startup import start_backend
 from train.backend.storage import model_storage
 from train.config.covariates import columns_of, require_columns
 from train.predict.ensemble import Ensemble, open_ensemble
@@ -154,7 +154,7 @@ class _Steps:
     @cached_property
     def _predictor(self) -> Predictor:
         # Only now, so that neither a mistake nor a finished folder waits for the back end.
-        backend, options, ensemble = find_backend(), self.options, self.ensemble
+        backend, options, ensemble = start_backend(), self.options, self.ensemble
         from train.predict.on_device import predictor_on
 
         warn_of_unusable_card(backend)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +20,9 @@ from train.config.settings import Requested
 from train.sizing.cost import step_bytes
 
 _USABLE_MEMORY = 0.8
+
+# Each is a search of some milliseconds, and choosing a size asks for the same ones many times.
+_shrunk = lru_cache(256)(shrink_patch)
 
 
 class SizeLimits(NamedTuple):
@@ -89,7 +93,7 @@ class Sizer:
         requested, plan, replicas = self.requested, self.plan, self.device.count
         patch = requested.patch or plan.suggested.patch
         if not requested.patch and math.prod(patch) > limits.patch_voxels:
-            patch = shrink_patch(patch, plan.spacing_mm, int(limits.patch_voxels))
+            patch = _shrunk(patch, plan.spacing_mm, int(limits.patch_voxels))
             if given := self.inherited or requested.network:
                 # Padding would be wasted work, and a last stage of one voxel normalises to nothing.
                 stride = np.array(total_stride(given))
@@ -107,7 +111,7 @@ class Sizer:
             if not requested.batch_size and batch_size > max(2, replicas):
                 batch_size -= replicas
             elif not requested.patch and math.prod(patch) > 16**3:
-                patch = shrink_patch(patch, plan.spacing_mm, int(0.8 * math.prod(patch)))
+                patch = _shrunk(patch, plan.spacing_mm, int(0.8 * math.prod(patch)))
             else:
                 break
             size = Size(patch, batch_size, self._network(limits, patch), True)
