@@ -12,6 +12,7 @@ from tests.benchmarks import step_voxshard
 from tests.train.runs import assert_same_weights, configured, trained
 from train.backend.startup import find_backend
 from train.config.settings import Requested, read_settings
+from train.fit.loop import Budget
 from train.fit.schedule import Schedule
 from train.model.weights import get_weights, model_of, transferred
 from train.sizing.timing import reserve_validation, size_monitor
@@ -51,6 +52,12 @@ def test_a_timed_schedule_ends_on_time_when_the_machine_slows_and_can_be_replaye
     assert factors[0] < 0.05 and max(factors) > 0.99 and factors[-1] < 2e-3
     replay = Schedule(pace=list(schedule.final_pace()))
     assert [replay.rate_factor(step) for step in range(replay.total_steps)] == factors
+
+
+def test_a_machine_that_slows_keeps_more_time_for_validation():
+    budget = Budget(lambda: 100.0, deadline=220, step_seconds=0.1, reserve=80)
+    left = [budget.seconds_left(seconds) for seconds in (0.05, 0.1, 0.125, 1)]
+    assert left == pytest.approx([120, 120, 100, 80])
 
 
 def test_a_spent_budget_still_takes_one_step():

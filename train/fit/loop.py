@@ -27,6 +27,8 @@ from train.model.optimiser import State
 
 # With this many queued, the device never waits for the host, and the clock still follows it.
 _STEPS_IN_FLIGHT = 2
+# Steps that slow by more are waiting for input, which validation will not.
+_MOST_SLOWING = 1.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Budget:
     # When the last step must end; infinite under `--steps`.
     deadline: float
     step_seconds: float
+    # What the deadline leaves for validation, at the speed at which the step was timed.
+    reserve: float = 0.0
+
+    def seconds_left(self, step_seconds: float) -> float:
+        """A machine that has slowed since, as from heat, will be as slow to validate."""
+        slower = min(max(step_seconds / self.step_seconds, 1), _MOST_SLOWING)
+        return self.deadline - self.clock() - self.reserve * (slower - 1)
 
 
 @dataclass
@@ -67,7 +76,9 @@ class Loop:
         ):
             while not stop.is_set():
                 started, step_seconds = clock(), sum(durations) / len(durations)
-                seconds_left = self.budget.deadline - started - reading.pending * step_seconds
+                seconds_left = (
+                    self.budget.seconds_left(step_seconds) - reading.pending * step_seconds
+                )
                 schedule.extend(position.step, seconds_left, step_seconds)
                 if position.step == schedule.total_steps or self._out_of_patience():
                     break

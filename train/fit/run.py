@@ -157,7 +157,7 @@ def _by_the_clock(
     settings, reserve, notes = reserve_validation(
         settings, scoring, clock() + seconds, resumed=step > 0
     )
-    budget = Budget(clock, 60 * (settings.minutes or 0) - reserve, seconds)
+    budget = Budget(clock, 60 * (settings.minutes or 0) - reserve, seconds, reserve)
     expected = step + max(1, int((budget.deadline - clock()) / seconds))
     print(*notes, f"A step takes {seconds:.3g} s, so about {expected:,} fit.", sep="\n", flush=True)
     return settings, budget, expected
