@@ -1,5 +1,1 @@
-"""Benchmark programs. They run TensorFlow as the commands do."""
-
-from train.backend.startup import prefer_onednn
-
-prefer_onednn()
+"""Benchmark programs. A peer's Python imports this package too, so it imports nothing."""
