@@ -48,6 +48,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_manuals_commands_and_python_run(folder):
     ran = []
     for words in (words for page in PAGES for words in commands(page)):

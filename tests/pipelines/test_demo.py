@@ -7,6 +7,7 @@ from PIL import Image
 from pipelines.command import main
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_leaves_a_picture(tmp_path, monkeypatch, capsys):
     """In this process and with a smaller network. `.ci/jax` runs it as a user would."""
 

@@ -8,6 +8,8 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tests.helpers import read_json, records
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(tmp_path, monkeypatch, capsys):

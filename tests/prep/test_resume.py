@@ -168,6 +168,7 @@ def test_a_plan_can_be_edited_and_applied_to_another_cohort(tmp_path, data, caps
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_killed_job_keeps_its_shards_and_ends_with_the_same_bytes(
     tmp_path, data, slow_source, how
 ):
@@ -181,6 +182,7 @@ def test_a_killed_job_keeps_its_shards_and_ends_with_the_same_bytes(
     assert contents(data) == contents(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_killed_worker_ends_in_a_message(data, slow_source):
     job = start(slow_source, data, "--workers", 2, "--direct_running_mode", "multi_processing")
     next(child for child in job.children(recursive=True) if not child.children()).kill()

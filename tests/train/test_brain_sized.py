@@ -7,6 +7,7 @@ from tests.train.runs import predict, run_train
 
 
 @pytest.mark.parametrize("patch", ["96,96,96", "240,240,155"])
+@pytest.mark.slow
 def test_brain_sized_cases_train_in_patches_and_whole(brain_data, tmp_path, patch, monkeypatch):
     monkeypatch.setattr("train.backend.step.Trainer.rehearse", lambda *_: None)  # One step will do.
     (tmp_path / "small.json").write_text('{"mirror_axes": []}')

@@ -180,6 +180,7 @@ def test_a_new_size_compiles_nothing(segmenter):
     assert len(counts) == 1
 
 
+@pytest.mark.slow
 def test_a_rerun_after_a_kill_writes_only_what_is_missing_or_outdated(run, tmp_path, capsys):
     scans, masks = tmp_path / "scans", tmp_path / "masks"
     for seed in range(40):

@@ -52,6 +52,7 @@ def test_a_finished_run_is_never_overwritten(data, finished, capsys):
     assert (finished / "weights.npz").stat().st_mtime_ns == before.st_mtime_ns
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_every_way_ends_with_the_same_weights(data, finished, tmp_path, capsys):
     run = tmp_path / "run"
 

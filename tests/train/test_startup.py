@@ -34,6 +34,7 @@ if sys.argv[1] == "tensorflow" and platform.machine() == "x86_64":
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.slow
 def test_a_second_command_finds_its_programs_on_disk(backend, tmp_path):
     root = tmp_path / 'a "cache" $HOME'
 

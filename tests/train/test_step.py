@@ -27,6 +27,7 @@ def test_accumulating_two_batches_equals_one_of_twice_the_size(data):
     assert_same_weights(halves.weights(), whole.weights(), 2e-4)
 
 
+@pytest.mark.slow
 def test_the_step_benchmark_runs(capsys, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # It computes little.
     flags = ["--size", "tiny", "--seconds", "0.1", "--only", "0", "--backend", "jax"]
