@@ -1,5 +1,6 @@
 """A case in memory, ready to have windows cut from it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,12 @@ class Volume(NamedTuple):
         return self.image.nbytes + self.label.nbytes
 
 
+def even_padding(shape: Sequence[int], least: Shape) -> np.ndarray:
+    """The voxels to add before and after each axis. Training and prediction must agree on it."""
+    extra = np.maximum(np.subtract(least, shape), 0)
+    return np.stack([extra // 2, extra - extra // 2], axis=1)
+
+
 def volume_of(
     case: StoredCase | Record, covariates: np.ndarray, targets: Targets, window: Shape
 ) -> Volume:
@@ -38,9 +45,8 @@ def volume_of(
         for number in np.unique(classes)
         if table[number] != UNLABELLED
     ]
-    extra = np.maximum(np.subtract(window, size), 0)
-    if extra.any():
-        padding = [(more // 2, more - more // 2) for more in extra]
+    padding = even_padding(label.shape, window)
+    if padding.any():
         image = np.pad(image, [*padding, (0, 0)])
         label = np.pad(label, padding, constant_values=UNLABELLED)
-    return Volume(image, label, extra // 2, size, locations, covariates)
+    return Volume(image, label, padding[:, 0], size, locations, covariates)

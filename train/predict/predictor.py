@@ -146,7 +146,9 @@ def _streamed(task: Task) -> Restored:
             return joined([np.asarray(one(batch, task.covariates)) for one in group.networks])
 
         batches = in_batches(windows, group.windows_per_batch)
-        return itertools.chain.from_iterable(ahead(answer, batches))
+        found = itertools.chain.from_iterable(ahead(answer, batches))
+        # Not the answers to the windows that only fill up the last batch.
+        return itertools.islice(found, window_count(shape, group.patch))
 
     streams = [slide(task.image, one.patch, axis, partial(answers, one)) for one in task.groups]
     planes = Planes(map(joined, zip(*streams, strict=True)), shape, axis)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from prep.scans.grid import Shape
+from train.inputs.volumes import even_padding
 
 Answers = Callable[[Iterable[np.ndarray]], Iterable[np.ndarray]]
 # A window's place on one axis, with weights that sum to 1 over the windows.
@@ -30,13 +31,13 @@ def gaussian(width: int) -> np.ndarray:
 
 def padded(image: np.ndarray, patch: Shape) -> tuple[np.ndarray, list[slice]]:
     """A small scan is padded evenly, as in training. Also gives where it then lies."""
-    extra = np.maximum(np.subtract(patch, image.shape[:3]), 0).tolist()
+    padding = even_padding(image.shape[:3], patch)
+    starts = padding[:, 0].tolist()
     inner = [
-        slice(more // 2, more // 2 + size)
-        for more, size in zip(extra, image.shape[:3], strict=True)
+        slice(start, start + size) for start, size in zip(starts, image.shape[:3], strict=True)
     ]
-    if any(extra):
-        image = np.pad(image, [*((more // 2, more - more // 2) for more in extra), (0, 0)])
+    if padding.any():
+        image = np.pad(image, [*padding, (0, 0)])
     return image, inner
 
 
@@ -66,8 +67,7 @@ def slide(image: np.ndarray, patch: Shape, axis: int, answer: Answers) -> Iterat
     def blended() -> Iterator[np.ndarray]:
         held: deque[np.ndarray] = deque()
         done = 0
-        # Any further answers are to the windows that filled up the last batch.
-        for window, found in zip(windows, answers, strict=False):
+        for window, found in zip(windows, answers, strict=True):
             (layer, depths), (rows, down), (columns, across) = window
             for _ in range(layer.start - done):
                 yield held.popleft()
