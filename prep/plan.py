@@ -53,7 +53,8 @@ class Label(StrictStruct, frozen=True):
 class Network(StrictStruct, frozen=True):
     """One stride and one kernel for each stage, from full resolution down.
 
-    A `light` network does almost nothing at full resolution; train/model/unet.py has both kinds.
+    A `light` network does almost nothing at full resolution, and a `residual` one has a deeper
+    encoder. train/model/unet.py has each kind.
     """
 
     strides: tuple[VoxelCounts, ...]
@@ -61,6 +62,7 @@ class Network(StrictStruct, frozen=True):
     filters: Count = 32
     max_filters: Count = 320
     light: bool = False
+    residual: bool = False
 
     def __post_init__(self) -> None:
         if len(self.strides) != len(self.kernels) or self.strides[:1] != ((1, 1, 1),):

@@ -20,9 +20,9 @@ from train.config.targets import targets_of
 from train.inputs.data import Data, case_count, open_data
 from train.inputs.pool import default_pool_mb
 from train.inputs.shards import Shards, turnover_of
+from train.model.rescaled import trained_model
 from train.model.shapes import ShapeError, check_model, listed_samples
 from train.model.unet import unet
-from train.model.weights import model_of, set_weights
 from train.sizing.sizes import network_for
 
 
@@ -111,11 +111,13 @@ def _encoding(data: Data, fold: int | str, terms: Sequence[str]) -> Encoding:
 
 
 def load_model(run: Path, *, precision: str = "float32") -> keras.Model:
-    """The trained network of a finished RUN. It takes preprocessed images, as records hold them."""
+    """The trained network of a finished RUN. It takes preprocessed images, as records hold them.
+
+    If the run has another spacing, the model resamples them, and its logits back.
+    """
     storage, path = model_storage(), os.fspath(run)
-    model = model_of(read_config(storage, path), find_backend().device.precision(precision))
-    set_weights(model, read_weights(storage, path))
-    return model
+    precision = find_backend().device.precision(precision)
+    return trained_model(read_config(storage, path), read_weights(storage, path), precision)
 
 
 def check_shapes(model: keras.Model, batches: Iterable[Any], *, data: Path | None = None) -> None:

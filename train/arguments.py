@@ -32,8 +32,20 @@ def add_training(parser: argparse.ArgumentParser, command: str) -> None:
         help="any size; default: the plan's, fitted to the device and the budget",
     )
     add(
+        "--spacing",
+        type=_spacing,
+        metavar="X,Y,Z",
+        help="in mm, to train at; default: fitted to the structures and the budget",
+    )
+    add(
+        "--coarse-spacing",
+        type=lambda text: text if text == "none" else _spacing(text),
+        metavar="X,Y,Z|none",
+        help="of the view that first finds the structures; default: if they fill little of a scan",
+    )
+    add(
         "--augmentation",
-        choices=("none", "light", "full"),
+        choices=("none", "light", "full", "strong"),
         help="default: full" if preview else "default: to suit the budget",
     )
     if preview:
@@ -56,6 +68,10 @@ def add_training(parser: argparse.ArgumentParser, command: str) -> None:
     )
     add("--filters", type=at_least(1), metavar="N", help="in the first stage")
     add("--architecture", choices=("light", "full"), help="full is nnU-Net's network")
+    switch = argparse.BooleanOptionalAction
+    add("--residual", action=switch, help="a deeper encoder, of residual blocks")
+    add("--dimensions", type=int, choices=(2, 3), help="2 looks at one thick slice at a time")
+    add("--batch-dice", action=switch, help="take the Dice loss over a batch, not for each patch")
     add("--learning-rate", type=float, metavar="RATE", help="the peak rate")
     add(
         "--covariates",
@@ -93,7 +109,11 @@ def add_predict(parser: argparse.ArgumentParser, _: str) -> None:
     for flag, text in (
         ("--probabilities", "also write probabilities/<id>.nii.gz, with a volume for each label"),
         ("--no-mirror", "do not average mirrored copies: up to 8 times faster"),
-        ("--no-clean-up", "keep the components that a cross-validated model would drop"),
+        ("--no-clean-up", "keep the components that the model would drop"),
+        (
+            "--whole-scan",
+            "predict everywhere, and not only where the coarse view finds a structure",
+        ),
         ("--overwrite", "write every mask anew, even over a file from another program"),
     ):
         add(flag, action="store_true", help=text)
@@ -184,6 +204,12 @@ def _distance(text: str) -> float:
 
 def _fold(text: str) -> int | str:
     return text if text == "all" else at_least(0)(text)
+
+
+def _spacing(text: str) -> tuple[float, ...]:
+    if text.count(",") != 2 or not all(sizes := tuple(map(_distance, text.split(",")))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not three sizes in mm, such as 1.5,1.5,3")
+    return sizes
 
 
 def _patch(text: str) -> tuple[int, ...]:

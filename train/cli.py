@@ -104,6 +104,7 @@ def _predict(options: argparse.Namespace) -> int:
         precision=options.precision,
         probabilities=options.probabilities,
         overwrite=options.overwrite,
+        whole_scan=options.whole_scan,
     )
     rejected = predict_source(
         options.model, options.input, options.output, _listing(options), chosen

@@ -9,12 +9,11 @@ from isal import isal_zlib
 from prep.loading.load import LoadedCase
 from prep.plan import FORMAT_VERSION, Plan
 from prep.records.example import decode_example, encode_example
-from prep.scans.grid import Box, Grid, as_shape
+from prep.scans.grid import Box, Grid, Shape, as_shape
 from prep.sources.case import Case
+from prep.voxels.locations import sample_locations
 from prep.voxels.preprocess import preprocess, row_major
-from prep.voxels.resample import class_boxes
 
-_LOCATIONS_PER_CLASS = 256
 _COVARIATE = "covariate/"
 
 
@@ -34,6 +33,11 @@ class Record:
     compressed_source_label: bytes
     erased_classes: tuple[int, ...]
 
+    @property
+    def scanned_shape(self) -> Shape:
+        """Of what the image covers, in the scan's own voxels."""
+        return self.source_grid.cropped(self.crop).shape
+
     def source_label(self) -> np.ndarray:
         """The user's mask as classes, on `source_grid`."""
         content = isal_zlib.decompress(self.compressed_source_label)
@@ -43,7 +47,7 @@ class Record:
 def make_record(case: Case, fold: int, loaded: LoadedCase, plan: Plan) -> Record:
     prepared = preprocess(loaded, plan)
     assert loaded.mask is not None and prepared.label is not None
-    locations = sample_locations(prepared.label, case.id)
+    locations = sample_locations(prepared.label)
     source_label = loaded.mask.as_classes_of(plan.label_values)
     before = {plan.label_values.index(value) for value in loaded.mask.values[1:]}
     return Record(
@@ -60,23 +64,6 @@ def make_record(case: Case, fold: int, loaded: LoadedCase, plan: Plan) -> Record
         compressed_source_label=isal_zlib.compress(row_major(source_label).data, 1),
         erased_classes=tuple(sorted(before - set(locations[:, 0].tolist()))),
     )
-
-
-def sample_locations(label: np.ndarray, case_id: str) -> np.ndarray:
-    random = np.random.default_rng(list(hashlib.sha256(case_id.encode()).digest()[:16]))
-    rows = [np.empty((0, 4), np.int64)]
-    for number, reversed_box in class_boxes(label.T):
-        box = reversed_box[::-1]
-        inside = label[box] == number
-        found = np.flatnonzero(inside)
-        chosen = found[
-            random.choice(found.size, min(found.size, _LOCATIONS_PER_CLASS), replace=False)
-        ]
-        places = np.column_stack(np.unravel_index(chosen, inside.shape)) + [
-            side.start for side in box
-        ]
-        rows.append(np.column_stack([np.full(len(places), number), places]))
-    return np.concatenate(rows).astype("<u2")
 
 
 def encode_record(record: Record) -> bytes:

@@ -5,9 +5,8 @@ That gives the values of `ndimage.zoom(grid_mode=True, mode="nearest")` at BLAS'
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -40,8 +39,8 @@ def resample_image(voxels: np.ndarray, shape: Shape, coarse: int | None) -> np.n
     smooth = tuple(axis for axis in range(3) if axis != coarse)
     low, high = voxels.min(axis=smooth, keepdims=True), voxels.max(axis=smooth, keepdims=True)
     resized = [axis for axis in smooth if voxels.shape[axis] != shape[axis]]
-    voxels = _through(
-        voxels, {axis: _weights(voxels.shape[axis], shape[axis], CUBIC) for axis in resized}
+    voxels = through(
+        voxels, {axis: line_weights(voxels.shape[axis], shape[axis], CUBIC) for axis in resized}
     )
     np.clip(voxels, low, high, out=voxels)
     if coarse is not None and voxels.shape[coarse] != shape[coarse]:
@@ -49,60 +48,18 @@ def resample_image(voxels: np.ndarray, shape: Shape, coarse: int | None) -> np.n
     return voxels
 
 
-def resample_planes(
-    planes: Iterable[np.ndarray], old: Shape, new: Shape, coarse: int | None, axis: int
-) -> Iterator[np.ndarray]:
-    """Linear resampling of a volume that comes plane by plane along `axis`, channels last.
-
-    Only two planes are held, so memory does not grow with the volume's length.
-    """
-    weights = _linear_weights(old, new, coarse)
-    across = weights.pop(axis)
-    within = [(2 - n, matrix) for n, matrix in enumerate(weights) if len(matrix) != matrix.shape[1]]
-    source = enumerate(planes)
-    held: dict[int, np.ndarray] = {}
-    for row in across:
-        used = np.flatnonzero(row).tolist()
-        held = {index: plane for index, plane in held.items() if index in used}
-        while used[-1] not in held:
-            index, plane = next(source)
-            if index in used:
-                for place, matrix in reversed(within):
-                    plane = _along(plane.T, matrix, place).T
-                held[index] = plane
-        first, last = used[0], used[-1]
-        if first == last:
-            yield held[first]
-        else:
-            between = held[last] - held[first]
-            between *= row[last]
-            between += held[first]
-            yield between
-
-
-class Neighbours(NamedTuple):
-    """For each voxel of a new line: the two old ones around it, and the second one's weight."""
-
-    below: np.ndarray
-    above: np.ndarray
-    share_above: np.ndarray
-
-
-def linear_neighbours(old: Shape, new: Shape, coarse: int | None) -> list[Neighbours]:
-    """What `resample_planes` does on each axis, for a device to do."""
-    found = []
-    for weights in _linear_weights(old, new, coarse):
-        used = weights != 0
-        below, above = used.argmax(axis=1), used.shape[1] - 1 - used[:, ::-1].argmax(axis=1)
-        found.append(Neighbours(below, above, weights[np.arange(len(weights)), above]))
-    return found
-
-
 def resample_classes(classes: np.ndarray, shape: Shape, coarse: int | None) -> np.ndarray:
     """Each voxel takes the class with the largest linear weight; foreground wins a tie."""
     if classes.shape == shape:
         return classes
-    weights = _linear_weights(classes.shape, shape, coarse)
+    return vote(classes, linear_weights(classes.shape, shape, coarse))
+
+
+def vote(
+    classes: np.ndarray, weights: Sequence[np.ndarray], voters: np.ndarray | None = None
+) -> np.ndarray:
+    """The class with the most weight. `voters` is the weight of all classes, where it is not 1."""
+    shape = tuple(map(len, weights))
     result = np.zeros(shape, np.uint8, order="F")
     # Zeroed pages cost nothing until touched, and each class touches only its own box.
     best, foreground = (np.zeros(shape, np.float32, order="F") for _ in range(2))
@@ -115,13 +72,14 @@ def resample_classes(classes: np.ndarray, shape: Shape, coarse: int | None) -> n
             continue
         target = tuple(slice(found[0], found[-1] + 1) for found in rows)
         parts = [w[new, old] for w, new, old in zip(weights, target, box, strict=True)]
-        share = _through(classes[box] == number, dict(enumerate(parts)))
+        share = through(classes[box] == number, dict(enumerate(parts)))
         np.copyto(result[target], number, where=share > best[target])
         np.maximum(best[target], share, out=best[target])
         foreground[target] += share
         reached.append(target)
     for target in reached:
-        np.copyto(result[target], 0, where=best[target] + foreground[target] < 1 - 1e-5)
+        total = 1 if voters is None else voters[target]
+        np.copyto(result[target], 0, where=best[target] + foreground[target] < total - 1e-5)
     return result
 
 
@@ -142,8 +100,8 @@ def class_boxes(classes: np.ndarray) -> list[tuple[int, Box]]:
     return [(number, placed(box)) for number, box in enumerate(boxes, 1) if box is not None]
 
 
-def _linear_weights(old: Sequence[int], new: Shape, coarse: int | None) -> list[np.ndarray]:
-    return [_weights(old[a], new[a], NEAREST if a == coarse else LINEAR) for a in range(3)]
+def linear_weights(old: Sequence[int], new: Shape, coarse: int | None) -> list[np.ndarray]:
+    return [line_weights(old[a], new[a], NEAREST if a == coarse else LINEAR) for a in range(3)]
 
 
 def _nearest(old: int, new: int) -> np.ndarray:
@@ -151,7 +109,7 @@ def _nearest(old: int, new: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=32)
-def _weights(old: int, new: int, order: int) -> np.ndarray:
+def line_weights(old: int, new: int, order: int) -> np.ndarray:
     """The `new` × `old` matrix that resamples a line."""
     if order == NEAREST or old == new:
         return np.eye(old, dtype=np.float32)[_nearest(old, new)]
@@ -170,7 +128,7 @@ def _weights(old: int, new: int, order: int) -> np.ndarray:
     return weights
 
 
-def _through(voxels: np.ndarray, weights: Mapping[int, np.ndarray]) -> np.ndarray:
+def through(voxels: np.ndarray, weights: Mapping[int, np.ndarray]) -> np.ndarray:
     """Applies a matrix to each of the given axes."""
     in_plane = [axis for axis in (0, 1) if axis in weights]
     if in_plane:
@@ -184,13 +142,13 @@ def _through(voxels: np.ndarray, weights: Mapping[int, np.ndarray]) -> np.ndarra
         for z in range(0, shape[2], step):
             slab = voxels[:, :, z : z + step]
             for axis in in_plane:
-                slab = _along(slab, weights[axis], axis)
+                slab = along(slab, weights[axis], axis)
             result[:, :, z : z + step] = slab
         voxels = result
-    return _along(voxels, weights[2], 2) if 2 in weights else voxels
+    return along(voxels, weights[2], 2) if 2 in weights else voxels
 
 
-def _along(voxels: np.ndarray, weights: np.ndarray, axis: int) -> np.ndarray:
+def along(voxels: np.ndarray, weights: np.ndarray, axis: int) -> np.ndarray:
     source = np.asfortranarray(voxels, np.float32).T
     slower, faster = math.prod(voxels.shape[axis + 1 :]), math.prod(voxels.shape[:axis])
     source = source.reshape(slower, voxels.shape[axis], faster)

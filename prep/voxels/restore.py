@@ -1,60 +1,100 @@
 """The inverse of preprocessing: the network's scores become classes on the scan's own grid."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from prep.plan import Plan
-from prep.scans.grid import Box, Grid, Shape
-from prep.voxels.resample import coarse_axis, resample_planes
-
-
-class Planes(NamedTuple):
-    """A volume of `shape` with channels last, which comes one plane at a time along `axis`."""
-
-    planes: Iterable[np.ndarray]
-    shape: Shape
-    axis: int
+from prep.scans.grid import Box, Grid
+from prep.voxels.resample import along
 
 
 class Restored(NamedTuple):
-    """uint8 X × Y × Z, and float32 X × Y × Z × classes if asked for."""
+    """uint8 X × Y × Z, and float32 X × Y × Z × classes if asked for. Only `box` was predicted."""
 
     classes: np.ndarray
     probabilities: np.ndarray | None
+    box: Box
 
 
-def background(grid: Grid, probabilities: int, order: Literal["C", "F"] = "C") -> Restored:
-    """What lies outside the crop is certain to be background."""
+class Neighbours(NamedTuple):
+    """For each voxel of a new line: the two old ones around it, and the second one's weight."""
+
+    below: np.ndarray
+    above: np.ndarray
+    share_above: np.ndarray
+
+
+def resample_planes(
+    planes: Iterable[np.ndarray], weights: Sequence[np.ndarray], axis: int
+) -> Iterator[np.ndarray]:
+    """Applies `linear_weights` to a volume that comes plane by plane along `axis`, channels last.
+
+    Only two planes are held, so memory does not grow with the volume's length.
+    """
+    in_plane = [matrix for other, matrix in enumerate(weights) if other != axis]
+    within = [
+        (2 - n, matrix)
+        for n, matrix in enumerate(in_plane)
+        if not np.array_equal(matrix, np.eye(len(matrix)))
+    ]
+    source = enumerate(planes)
+    held: dict[int, np.ndarray] = {}
+    for row in weights[axis]:
+        used = np.flatnonzero(row).tolist()
+        held = {index: plane for index, plane in held.items() if index in used}
+        while used[-1] not in held:
+            index, plane = next(source)
+            if index in used:
+                for place, matrix in reversed(within):
+                    plane = along(plane.T, matrix, place).T
+                held[index] = plane
+        first, last = used[0], used[-1]
+        if first == last:
+            yield held[first]
+        else:
+            between = held[last] - held[first]
+            between *= row[last]
+            between += held[first]
+            yield between
+
+
+def linear_neighbours(weights: np.ndarray) -> Neighbours:
+    """What `resample_planes` does on one axis, for a device to do."""
+    used = weights != 0
+    below, above = used.argmax(axis=1), used.shape[1] - 1 - used[:, ::-1].argmax(axis=1)
+    return Neighbours(below, above, weights[np.arange(len(weights)), above])
+
+
+def background(
+    grid: Grid, box: Box, probabilities: int, order: Literal["C", "F"] = "C"
+) -> Restored:
+    """What lies outside the box is certain to be background."""
     shares = None
     if probabilities:
         shares = np.zeros((*grid.shape, probabilities), np.float32, order="F")
         shares[..., 0] = 1
-    return Restored(np.zeros(grid.shape, np.uint8, order=order), shares)
+    return Restored(np.zeros(grid.shape, np.uint8, order=order), shares, box)
 
 
 def restore(
-    volume: Planes,
+    planes: Iterable[np.ndarray],
+    axis: int,
     grid: Grid,
     box: Box,
-    plan: Plan,
     scores_of: Callable[[np.ndarray], np.ndarray] = np.asarray,
     probabilities: int = 0,
 ) -> Restored:
-    """The best class of each voxel of `grid`, of which `volume` covers `box`.
+    """The best class of each voxel of `grid`, from the planes of `box` along `axis`.
 
     `scores_of` turns voxels × channels into voxels × classes. It must be linear, as it is applied
     after resampling. `probabilities` is the number of classes, if theirs are wanted.
     """
-    cropped, axis = grid.cropped(box), volume.axis
-    coarse = coarse_axis(cropped.spacing_mm, plan.spacing_mm)
-    classes, shares = background(grid, probabilities, "F" if axis == 2 else "C")
-    planes = resample_planes(volume.planes, volume.shape, cropped.shape, coarse, axis)
+    classes, shares, _ = found = background(grid, box, probabilities, "F" if axis == 2 else "C")
     for index, plane in enumerate(planes):
         scores = scores_of(plane.reshape(-1, plane.shape[2])).reshape(*plane.shape[:2], -1)
         np.moveaxis(classes[box], axis, 0)[index] = scores.argmax(axis=-1)
         if shares is not None:
             np.moveaxis(shares[box], axis, 0)[index] = special.softmax(scores, axis=-1)
-    return Restored(classes, shares)
+    return found

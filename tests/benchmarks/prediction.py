@@ -40,18 +40,17 @@ torch.save(checkpoint, f"{model}/fold_0/checkpoint_final.pth")
 print(f"{sum(one.numel() for one in network.parameters()):,} parameters, {plan['patch_size']}")
 """
 RESTORE = f"""
-import sys, numpy as np
+import numpy as np
 from prep.machine import reuse_freed_memory
-from prep.plan import read_plan
 from prep.scans.grid import Grid, whole
-from prep.storage import Storage
-from prep.voxels.restore import Planes, restore
+from prep.voxels.resample import linear_weights
+from prep.voxels.restore import resample_planes, restore
 reuse_freed_memory()
 grid, stored = Grid({LARGE}, np.diag([0.8, 0.8, 1.0, 1])), (273, 273, 267)
 random = np.random.default_rng(0)
 planes = (random.random((*stored[1:], {CLASSES}), np.float32) for _ in range(stored[0]))
-plan = read_plan(Storage(), sys.argv[1])
-classes = restore(Planes(planes, stored, 0), grid, whole(grid.shape), plan).classes
+planes = resample_planes(planes, linear_weights(stored, grid.shape, None), 0)
+classes = restore(planes, 0, grid, whole(grid.shape)).classes
 assert len(np.unique(classes[::8, ::8, ::8])) == {CLASSES}
 """
 
@@ -116,7 +115,7 @@ def large_scan(options):
     ):
         nibabel.save(nibabel.Nifti1Image(voxels, affine), case / f"{name}.nii")
     run = untrained(work, case.parent, "large", patch=[128] * 3, filters=16, mirror_axes=[])
-    cost = voxshard_script(work, RESTORE, work / "large-data/plan.json")
+    cost = voxshard_script(work, RESTORE)
     print(f"{CLASSES} classes from 1.5 mm back to {LARGE}: {cost}", flush=True)
     scan = nibabel.Nifti1Image(random.integers(1, 300, LARGE, np.int16), affine)
     nibabel.save(scan, work / "large.nii")

@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 from prep.scans.formats import open_scan
 from prep.scans.grid import Grid
 from prep.scans.write import mask_image
-from prep.voxels.resample import resample_classes, resample_image, resample_planes
-from prep.voxels.restore import Planes, restore
+from prep.voxels.resample import linear_weights, resample_classes, resample_image
+from prep.voxels.restore import resample_planes, restore
 from tests.helpers import (
     AFFINE,
     ORIENTATIONS,
@@ -273,8 +273,9 @@ def test_scores_return_to_the_uncropped_source_grid(tmp_path):
     assert record.label.shape == (42, 36, 30)
     scores = np.eye(2, dtype=np.float32)[record.label]
     for axis in range(3):
-        planes = Planes(np.moveaxis(scores, axis, 0), record.label.shape, axis)
-        restored = restore(planes, record.source_grid, record.crop, plan, probabilities=2)
+        weights = linear_weights(record.label.shape, record.scanned_shape, None)
+        planes = resample_planes(np.moveaxis(scores, axis, 0), weights, axis)
+        restored = restore(planes, axis, record.source_grid, record.crop, probabilities=2)
         np.testing.assert_array_equal(restored.classes, mask)
         np.testing.assert_array_equal(restored.probabilities.argmax(axis=-1), mask)
 
@@ -282,7 +283,7 @@ def test_scores_return_to_the_uncropped_source_grid(tmp_path):
 @given(*[st.tuples(*[st.integers(1, 12)] * 3)] * 2, st.integers(0, 2))
 def test_resampling_plane_by_plane_is_linear_zoom(old, new, axis):
     volume = np.random.default_rng(0).normal(size=(*old, 2)).astype(np.float32)
-    planes = resample_planes(np.moveaxis(volume, axis, 0), old, new, None, axis)
+    planes = resample_planes(np.moveaxis(volume, axis, 0), linear_weights(old, new, None), axis)
     zoom = (*np.divide(new, old), 1)
     expected = ndimage.zoom(volume, zoom, order=1, grid_mode=True, mode="nearest")
     np.testing.assert_allclose(np.stack(list(planes), axis), expected, atol=1e-5)

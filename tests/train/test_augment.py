@@ -1,3 +1,5 @@
+import dataclasses
+
 import msgspec
 import numpy as np
 import pytest
@@ -163,3 +165,20 @@ def test_compiled_labels_stay_valid_and_padding_stays_empty(seed, scale):
     assert not classes[weight == 0].any()
     far = ~ndimage.binary_dilation(weight > 0, np.ones((1, 5, 5, 5)))
     assert not image[far].any()
+
+
+def test_left_and_right_change_places_in_a_mirror_image_and_in_no_other():
+    label = RANDOM.integers(0, 4, (12, 10, 8))
+    for axis, expected in ((0, np.array([0, 1, 3, 2])[label]), (1, label)):
+        plain = augmenter(mirror=1.0, mirror_axes=(axis,))
+        augment = dataclasses.replace(plain, mirrored_classes=(0, 1, 3, 2))
+        np.testing.assert_array_equal(run(augment, label, label)[1][0], np.flip(expected, axis))
+
+
+def test_a_deformation_is_smooth_keeps_thick_slices_and_takes_the_labels_along():
+    augment = augmenter(patch=(40, 40, 4), spacing=(1, 1, 5), deform=1.0)
+    x, _, z = np.indices((50, 50, 4)).astype(np.float32)
+    moved, classes, _ = run(augment, x, (x > 24.5) + 2 * z, batch=4)
+    shift = moved[..., 0] - x[5:-5, 5:-5]
+    assert 1.5 < np.abs(shift).max() < 4 and np.abs(np.diff(shift, axis=1)).max() < 0.9
+    np.testing.assert_array_equal(classes, (moved[..., 0] > 24.5) + 2 * z[5:-5, 5:-5])

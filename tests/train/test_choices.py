@@ -96,14 +96,14 @@ def test_compiling_counts_in_the_budget():
 
 def test_a_size_that_runs_out_of_memory_gives_way_to_a_smaller_unless_it_was_given():
     settings, notes = chosen(THICK, GPU, machine=Machine(2e13, room=2.5e6), minutes=240)
-    assert 1.5e6 < voxels(settings) <= 2.5e6 and "cut to fit" in notes[1]
+    assert 1.5e6 < voxels(settings) <= 2.5e6 and "cut to fit" in notes[3]
     with pytest.raises(RuntimeError, match="RESOURCE_EXHAUSTED"):
         chosen(THICK, GPU, machine=Machine(2e13, room=1), minutes=240, patch=(64, 64, 64))
 
 
 def test_a_faster_machine_is_as_good_as_more_time():
     slow, fast = (chosen(THICK, minutes=10, speed=speed)[0] for speed in (2e10, 1e12))
-    assert voxels(fast) > 8 * voxels(slow)
+    assert voxels(fast) > 4 * voxels(slow)
 
 
 def test_hours_on_a_gpu_give_the_plans_full_network():

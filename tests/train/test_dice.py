@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -26,5 +28,6 @@ def test_a_miss_scores_zero_and_an_absent_label_is_left_out():
         (0, 2),
         (None, 0),
     ]
-    assert scores.mean_dice == 0.375
-    assert scores.regions["both"].mean_dice == pytest.approx((0.5 + 2 / 3 + 0) / 3)
+    assert scores.mean_dice == scores.regions["both"].mean_dice
+    assert scores.mean_dice == pytest.approx((0.5 + 2 / 3 + 0) / 3)
+    assert summarise(cases, dataclasses.replace(targets, regions={}), 4).mean_dice == 0.375

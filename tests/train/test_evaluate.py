@@ -18,10 +18,10 @@ import train.cli
 from prep.pictures import colour
 from prep.scans.grid import Grid
 from prep.structures.masks import Mask
+from prep.voxels.run_lengths import runs_of
 from tests.helpers import AFFINE, ORIENTATIONS, read_csv, read_json, save, volumes, write_csv
 from train.evaluate.means import Resampled
 from train.score.measures import AVERAGED, Shapes, measure
-from train.score.run_lengths import runs_of
 
 SPACING = (1.0, 1.25, 2.0)
 classes = st.integers(0, 2)
@@ -98,15 +98,17 @@ def test_no_prediction_scores_worse_than_a_miss(pair):
 
 def test_intervals_resample_patients_and_differences_are_paired():
     scores = np.random.default_rng(0).normal(0.8, 0.1, (200, 1, 1))
-    alone = Resampled(scores, list(map(str, range(200))), 1)
+    alone = Resampled(scores, list(map(str, range(200))), slice(1))
     one = alone.estimate(0, 0)
     assert one.mean == pytest.approx(scores.mean()) and one.count == 200
     assert one.high - one.low == pytest.approx(2 * 1.96 * scores.std() / 200**0.5, rel=0.1)
-    copied = Resampled(scores.repeat(9, 0), [str(n // 9) for n in range(1800)], 1).estimate(0, 0)
+    copied = Resampled(scores.repeat(9, 0), [str(n // 9) for n in range(1800)], slice(1)).estimate(
+        0, 0
+    )
     assert (copied.low, copied.high, copied.count) == pytest.approx((one.low, one.high, 1800))
-    gain = Resampled(scores + 0.01, list(map(str, range(200))), 1).estimate(0, 0, alone)
+    gain = Resampled(scores + 0.01, list(map(str, range(200))), slice(1)).estimate(0, 0, alone)
     assert (gain.low, gain.mean, gain.high) == pytest.approx((0.01,) * 3)
-    assert Resampled(scores[:3], ["p"] * 3, 1).estimate(0, 0).low is None
+    assert Resampled(scores[:3], ["p"] * 3, slice(1)).estimate(0, 0).low is None
 
 
 def evaluate(folder, *flags, truth="truth", predictions="ours"):
@@ -192,6 +194,11 @@ def test_regions_an_ignore_label_and_patients_from_a_csv_without_images(tmp_path
     assert metrics["cases"][0]["dice"] == {"1": 2 / 3, "2": 0}
     assert metrics["cases"][0]["region_dice"] == {"whole": 1, "core": 0}
     assert metrics["patients"] == 1 and metrics["overall"]["means"]["dice"]["low"] is None
+    assert (metrics["mean_dice"], metrics["overall"]["name"]) == (0.5, "mean of regions")
+    names = [
+        row["name"] for row in read_csv(tmp_path / "scores/means.csv") if row["metric"] == "dice"
+    ]
+    assert names == ["label 1", "whole", "core", "mean of regions"]
 
 
 def test_empty_masks_give_no_score_and_no_error(tmp_path):

@@ -33,7 +33,13 @@ def test_exports_match_keras_on_odd_sizes_without_our_code(run, tmp_path):
 
     first = variant(run, tmp_path / "first", rename)
     shutil.copytree(run / "validation", first / "validation")
-    second = variant(run, tmp_path / "second", rename, **{"head/bias": np.float32([1, -2])})
+
+    def with_another_spacing(config):
+        rename(config)
+        config["settings"]["spacing"] = [1.9, 0.8, config["plan"]["spacing_mm"][2]]
+
+    bias = {"head/bias": np.float32([1, -2])}
+    second = variant(run, tmp_path / "second", with_another_spacing, **bias)
     flags = ["--model", first, "--model", second, "--output", tmp_path / "export"]
     assert train.cli.main(["export", *map(str, flags)]) == 0
     models, samples = [load_model(first), load_model(second)], []

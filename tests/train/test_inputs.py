@@ -13,6 +13,8 @@ from prep.records.example import decode_example, encode_example
 from tests.helpers import add_case, convert, read_json, records, volumes
 from tests.train.runs import TINY, configured, run_train, samples, take_no_steps
 from train import ShapeError, load_dataset
+from train.augment.augmenter import Batch, augmenter_of
+from train.backend.startup import find_backend
 from train.inputs.data import open_data
 
 
@@ -140,3 +142,37 @@ def test_a_plan_that_no_longer_fits_the_records_is_refused(data, tmp_path):
     (copy / "plan.json").write_text(json.dumps(plan | {"spacing_mm": [1, 1, 1]}))
     with pytest.raises(UsageError, match="Run the conversion again"):
         open_data(str(copy))
+
+
+def patches_both_ways(data, count, **settings):
+    """The labels and weights that training's network gets, and those of `load_dataset`."""
+    opened, config = configured(data, fold="all", **settings)
+    augment = find_backend().compile(augmenter_of(config).__call__)
+    drawn = itertools.islice(samples(opened, config), count)
+    yield [
+        np.asarray(part) for part in augment(Batch(*map(np.stack, zip(*drawn, strict=True))))[1:3]
+    ]
+    plain = load_dataset(data, fold="all", patch=config.settings.patch, batch_size=None)
+    yield next(plain.repeat().batch(count).as_numpy_iterator())[1:]
+
+
+def test_a_small_lesion_is_met_beside_one_a_thousand_times_larger(tmp_path):
+    mask = np.zeros((100, 64, 48), np.uint8)
+    mask[:50, :50, :40], mask[85:90, 55:60, 20:24] = 1, 1
+    assert convert([add_case(tmp_path, "c", 50 + 99 * mask, mask)], tmp_path / "data") == 0
+    for label, _ in patches_both_ways(tmp_path / "data", 600, patch=(10, 10, 10)):
+        # Anywhere else, a patch with just that many lesion voxels would be cut by its own face.
+        whole = (label.sum(axis=(1, 2, 3)) == 100) & (label.sum(axis=3).max(axis=(1, 2)) == 4)
+        assert np.sum(whole & (label.sum(axis=1).max(axis=(1, 2)) == 5)) >= 5
+
+
+@pytest.mark.parametrize("spacing", [None, (1.0, 1.25, 5.0)])
+def test_no_patch_of_a_sparsely_annotated_scan_is_wholly_ignored(tmp_path, spacing):
+    image, mask = volumes(shape=(24, 24, 96))
+    mask[:, :, np.setdiff1d(range(96), [0, 1, 2, 3, 40, 41, 42, 95])] = 2
+    (tmp_path / "labels.json").write_text('{"background": 0, "organ": 1, "ignore": 2}')
+    rows = [add_case(tmp_path, "c", image, mask)]
+    assert convert(rows, tmp_path / "data", "--labels", tmp_path / "labels.json") == 0
+    options = {"patch": (16, 16, 12), "augmentation": "full", "spacing": spacing}
+    for _, weight in patches_both_ways(tmp_path / "data", 300, **options):
+        assert weight.any(axis=(1, 2, 3)).all()

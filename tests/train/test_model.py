@@ -10,6 +10,7 @@ from train.backend.expansion import expand_by_matrix_products
 from train.backend.normalisation import fused_norm_activate
 from train.backend.startup import find_backend
 from train.backend.tensorflow_planes import take_gradients_by_planes
+from train.config.settings import Stretch
 from train.model.layers import norm_activate
 from train.model.loss import sample_losses, supervised_losses
 from train.model.unet import unet, with_deep_supervision
@@ -17,9 +18,14 @@ from train.model.unet import unet, with_deep_supervision
 RANDOM = np.random.default_rng(0)
 NETWORK = msgspec.structs.replace(design_network((32, 32, 8), (1, 1, 3)), filters=2)
 LIGHT = msgspec.structs.replace(NETWORK, light=True)
+RESIDUAL = msgspec.structs.replace(NETWORK, residual=True)
 
 
-@pytest.mark.parametrize("network", [NETWORK, LIGHT], ids=["full", "light"])
+@pytest.mark.parametrize(
+    "network",
+    [NETWORK, LIGHT, msgspec.structs.replace(LIGHT, residual=True)],
+    ids=["full", "light", "residual"],
+)
 def test_the_output_has_the_inputs_size_whatever_that_is(network):
     model = unet(network, 2, 3)
     assert NETWORK.strides == ((1, 1, 1), (2, 2, 1), (2, 2, 2), (2, 2, 1))
@@ -81,6 +87,34 @@ def test_the_loss_solved_by_hand():
     assert float(DiceCrossEntropy()(label, 50.0 * np.eye(2)[label])) == pytest.approx(0, abs=1e-4)
     regions = sample_losses(label, np.zeros((1, 4, 1, 1, 1)), np.ones(label.shape), [[0], [1]])
     assert float(regions[0]) == pytest.approx(np.log(2) + 2 / 3, abs=1e-4)
+
+
+def test_batch_dice_faults_what_is_invented_in_a_patch_with_no_label():
+    label = np.array([1, 1, 0, 0]).reshape(2, 2, 1, 1)
+    logits, weight = np.zeros((2, 2, 1, 1, 2)), np.ones(label.shape)
+    # Even odds: over the batch, Dice is 2 × 1 / (2 + 2). The second patch alone has none to lose.
+    for batch_dice, dice in ((True, [1 / 2, 1 / 2]), (False, [2 / 3, 0])):
+        losses = sample_losses(label, logits, weight, None, batch_dice)
+        np.testing.assert_allclose(losses, np.log(2) + 1 - np.array(dice), atol=1e-4)
+
+
+def test_a_residual_block_whose_change_is_zero_passes_its_input_on():
+    model, _ = with_deep_supervision(unet(RESIDUAL, 1, 2), RESIDUAL)
+    joins = [layer.name[:5] for layer in model.layers if isinstance(layer, keras.layers.Add)]
+    assert [joins.count(f"down{stage}") for stage in range(4)] == [1, 3, 4, 6]
+    kernel = model.get_layer("down0_residual0b_conv").kernel
+    kernel.assign(0 * kernel)
+    ends = [model.get_layer(name).output for name in ("down0a_norm", "down0_residual0_join")]
+    before, after = keras.Model(model.input, ends)(RANDOM.normal(size=(1, 8, 8, 2, 1)))
+    np.testing.assert_array_equal(before, after)
+
+
+def test_a_stretch_adds_a_windowed_copy_of_its_channel():
+    model = unet(LIGHT, 2, 2, stretch=[Stretch(1, -0.6, 0.1)])
+    image = np.float32([5, -0.5]).reshape(1, 1, 1, 1, 2)
+    shown = np.ravel(model.get_layer("stretch")(image))
+    np.testing.assert_allclose(shown, [5, -0.5, np.tanh(1)], atol=1e-5)
+    assert model(image).shape == (1, 1, 1, 1, 2)
 
 
 def test_padding_counts_in_no_loss():

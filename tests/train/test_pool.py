@@ -10,16 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep.ahead import ahead
-from prep.plan import Label
 from tests.helpers import records
 from tests.train.runs import configured
-from train.backend.interface import StoredCase
 from train.backend.startup import find_backend
-from train.config.targets import UNLABELLED, Targets
+from train.config.targets import UNLABELLED
 from train.inputs.patches import Sampler
 from train.inputs.pool import Pool, Turnover
 from train.inputs.shards import ShardReader
-from train.inputs.volumes import volume_of
+from train.inputs.volumes import padded_volume
 
 sizes = st.tuples(*[st.integers(1, 20)] * 3)
 
@@ -56,9 +54,7 @@ def test_cases_of_unknown_size_leave_when_the_bytes_are_spent():
 @pytest.mark.parametrize("budget", [10**9, 30_000])
 def test_shards_are_drawn_evenly_and_held_out_ones_never_and_any_start_agrees(data, budget):
     opened, config = configured(data)
-    reader = ShardReader(
-        opened, opened.training(0), find_backend(), config.targets, (), (12, 12, 6)
-    )
+    reader = ShardReader(opened, opened.training(0), find_backend(), config, (12, 12, 6))
     names = {record.image.tobytes(): id for id, record in records(data).items() if record.fold != 0}
 
     def drawn(patches):
@@ -81,8 +77,7 @@ def test_a_patch_on_foreground_holds_it_and_its_window_is_true_to_the_scan(
     label, place = np.zeros(shape, np.uint8), np.random.default_rng(number).integers(shape)
     label[tuple(place)] = 1
     window = tuple(np.maximum(patch, context))
-    case = StoredCase(image, label, np.array([[1, *place]], np.uint16))
-    volume = volume_of(case, np.zeros(0), Targets((Label(0, ""), Label(1, "")), None, {}), window)
+    volume = padded_volume(image, label, np.zeros(0), window)
     sample = Sampler(patch, window, 1.0, 0, shifts).draw(number, volume)
     assert sample.image.shape == (*window, 1)
     np.testing.assert_array_equal(sample.image[..., 0] == 0, sample.label == UNLABELLED)

@@ -1,6 +1,7 @@
 """`python -m train` from start to end: learning, precision, resuming and refusing."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers import add_case, command, convert, read_json, save, volumes
+from tests.helpers import add_case, command, convert, read_csv, read_json, save, volumes
 from tests.train.runs import TINY, assert_same_weights, exhaust_memory, predict, run_train, weights
 from train.backend.step import Trainer
 
@@ -235,7 +236,7 @@ def test_left_and_right_are_learned_with_default_settings(tmp_path):
     assert read_json(tmp_path / "run/validation/metrics.json")["mean_dice"] > 0.9
 
 
-def test_regions_and_an_ignore_label_give_masks_in_the_users_values(tmp_path):
+def test_regions_and_an_ignore_label_give_masks_in_the_users_values(tmp_path, capsys):
     def nested(seed):
         image, mask = volumes(seed, value=17)
         core = (mask > 0) & np.roll(mask > 0, 2, axis=0)
@@ -257,10 +258,20 @@ def test_regions_and_an_ignore_label_give_masks_in_the_users_values(tmp_path):
         list(metrics["labels"]) == ["17", "2035"]
         and min(one["mean_dice"] for one in metrics["regions"].values()) > 0.85
     )
+    regions = [one["mean_dice"] for one in metrics["regions"].values()]
+    assert metrics["mean_dice"] == pytest.approx(np.mean(regions))
+    assert re.findall(r"^  (.+): [\d.]+ over", capsys.readouterr().out, re.M) == ["whole", "core"]
     image, mask = nested(50)
     assert predict(tmp_path / "run", save(tmp_path / "new.nii", image), tmp_path / "masks") == 0
     predicted = np.asarray(nibabel.load(tmp_path / "masks/new.nii.gz").dataobj)
     assert set(np.unique(predicted)) == {0, 17, 2035} and (predicted == mask).mean() > 0.98
+    rows = read_csv(tmp_path / "masks/volumes.csv")
+    assert [(row["label"], row["name"]) for row in rows] == [
+        ("17", "label 17"),
+        ("2035", "core"),
+        ("", "whole"),
+    ]
+    assert float(rows[2]["volume_ml"]) == pytest.approx(np.count_nonzero(predicted) * 0.0025)
 
 
 def test_preview_draws_augmented_patches(data, tmp_path):

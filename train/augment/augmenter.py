@@ -20,7 +20,7 @@ from train.config.settings import Augmentation
 from train.config.targets import UNLABELLED
 from train.model.layers import Tensor
 
-_PER_SAMPLE, _PER_CHANNEL = 17, 9
+_PER_SAMPLE, _PER_CHANNEL, _PER_DEFORMATION = 17, 9, 1 + 3 * warp.KNOTS**3
 # Rotation and scale at once reach further than either. More context would cost more than it shows.
 _REACH_ALLOWANCE = 1.1
 
@@ -49,7 +49,7 @@ class Patches(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """What is done to each sample. Those from `noise` on have a column for each channel."""
+    """What is done to each sample. `noise` to `gamma` have a column for each channel."""
 
     angles: Tensor
     zoom: Tensor
@@ -62,6 +62,8 @@ class Changes(NamedTuple):
     contrast: Tensor
     inverted_gamma: Tensor
     gamma: Tensor
+    # Displacements in voxels, or None in a run that never deforms.
+    knots: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,13 @@ class Augmenter:
     spacing_mm: Spacing
     channels: int
     mirror_axes: tuple[int, ...]
+    # What each class becomes in a mirror image from left to right, if any changes.
+    mirrored_classes: tuple[int, ...] | None = None
 
     @property
     def random_count(self) -> int:
-        return _PER_SAMPLE + _PER_CHANNEL * self.channels
+        deformation = _PER_DEFORMATION if self.settings.deform else 0
+        return _PER_SAMPLE + _PER_CHANNEL * self.channels + deformation
 
     @property
     def _smooth_axes(self) -> list[int]:
@@ -111,7 +116,8 @@ class Augmenter:
     def draw(self, random: Tensor) -> Changes:
         settings = self.settings
         sample = iter(ops.split(random[:, :_PER_SAMPLE], _PER_SAMPLE, axis=1))
-        channel = iter(ops.split(random[:, _PER_SAMPLE:], _PER_CHANNEL, axis=1))
+        end = _PER_SAMPLE + _PER_CHANNEL * self.channels
+        channel = iter(ops.split(random[:, _PER_SAMPLE:end], _PER_CHANNEL, axis=1))
 
         def sometimes(probability: float, value: Tensor, otherwise: float) -> Tensor:
             return ops.where(next(sample) < probability, value, otherwise)
@@ -155,13 +161,21 @@ class Augmenter:
                 settings.inverted_gamma, within(settings.gamma_range, next(channel)), 1.0
             ),
             gamma=sometimes(settings.gamma, within(settings.gamma_range, next(channel)), 1.0),
+            knots=self._knots(random[:, end:]) if settings.deform else None,
         )
+
+    def _knots(self, random: Tensor) -> Tensor:
+        smooth = np.isin(np.arange(3), self._smooth_axes)
+        reach = (self.settings.deform_reach * smooth * self.patch).astype(np.float32)
+        moves = ops.where(random[:, :1] < self.settings.deform, 2 * random[:, 1:] - 1, 0.0)
+        return ops.reshape(moves, (-1, 3, *[warp.KNOTS] * 3)) * reach[:, None, None, None]
 
     def apply(
         self, image: Tensor, label: Tensor, offset: Tensor, changes: Changes
     ) -> tuple[Tensor, Tensor, Tensor]:
         matrix = warp.voxel_matrix(changes.angles, changes.zoom * changes.signs, self.spacing_mm)
-        image, label = warp.sample(image, label, offset, matrix, self.patch)
+        field = None if changes.knots is None else warp.smooth_field(changes.knots, self.patch)
+        image, label = warp.sample(image, label, offset, matrix, self.patch, field)
         labelled = label != UNLABELLED
         # An ignored voxel is unlabelled but real. Padding is unlabelled and zero, and stays zero.
         real = ops.cast(
@@ -180,17 +194,20 @@ class Augmenter:
             image = -intensity.change_gamma(-image, changes.inverted_gamma, real)
         if settings.gamma:
             image = intensity.change_gamma(image, changes.gamma, real)
+        classes = ops.where(labelled, label, 0)
+        if self.mirrored_classes:
+            swapped = ops.take(np.array(self.mirrored_classes, np.int32), classes)
+            classes = ops.where(changes.signs[:, :1, None, None] < 0, swapped, classes)
         # Not int32, which TensorFlow would take to the host on its way to the next program.
-        classes = ops.cast(ops.where(labelled, label, 0), "uint8")
-        return image * real, classes, ops.cast(labelled, "float32")
+        return image * real, ops.cast(classes, "uint8"), ops.cast(labelled, "float32")
 
 
 def augmenter_of(config: RunConfig) -> Augmenter:
-    plan = config.plan
     return Augmenter(
         config.settings.augmentation,
         config.settings.patch,
-        plan.spacing_mm,
-        len(plan.channels),
+        config.scale.spacing_mm,
+        len(config.plan.channels),
         config.settings.mirror_axes,
+        config.mirrored_classes,
     )

@@ -1,4 +1,4 @@
-"""Shift, rotation, scale and mirroring as one affine map, and so one interpolation."""
+"""Shift, rotation, scale, mirroring and deformation as one map, and so one interpolation."""
 
 import itertools
 import math
@@ -7,8 +7,12 @@ import numpy as np
 from keras import ops
 
 from prep.scans.grid import Shape, Spacing
+from prep.voxels.resample import CUBIC, line_weights
 from train.config.targets import UNLABELLED
 from train.model.layers import Tensor
+
+# A deformation is given at so many places along each axis.
+KNOTS = 5
 
 
 def voxel_matrix(angles: Tensor, stretch: Tensor, spacing_mm: Spacing) -> Tensor:
@@ -27,8 +31,21 @@ def voxel_matrix(angles: Tensor, stretch: Tensor, spacing_mm: Spacing) -> Tensor
     return matrix * (np.array(spacing_mm) / np.array(spacing_mm)[:, None]).astype(np.float32)
 
 
+def smooth_field(knots: Tensor, patch: Shape) -> Tensor:
+    """From batch × 3 × a coarse grid of displacements, to those of each voxel of the patch."""
+    for axis, size in zip("xyz", patch, strict=True):
+        weights = line_weights(KNOTS, size, CUBIC)
+        knots = ops.einsum(f"n{axis},bcxyz->bc{'xyz'.replace(axis, 'n')}", weights, knots)
+    return knots
+
+
 def sample(
-    image: Tensor, label: Tensor, offset: Tensor, matrix: Tensor, patch: Shape
+    image: Tensor,
+    label: Tensor,
+    offset: Tensor,
+    matrix: Tensor,
+    patch: Shape,
+    field: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The image linearly and the label by nearest voxel.
 
@@ -48,6 +65,8 @@ def sample(
         + sum(matrix[:, axis, other, None, None, None] * steps[other] for other in range(3))
         for axis in range(3)
     ]
+    if field is not None:
+        places = [place + field[:, axis] for axis, place in enumerate(places)]
     starts = (np.arange(batch, dtype=np.int32) * math.prod(window))[:, None, None, None]
 
     def flat(indices: list[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from keras import ops
 
 from prep.ahead import ahead
 from prep.scans.grid import Shape
-from prep.voxels.resample import Neighbours
+from prep.voxels.restore import Neighbours
 from train.backend.interface import Backend, Function, Tensor
 
 # The values that one call may hold at a time, in each of its few float32 arrays.

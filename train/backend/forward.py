@@ -19,6 +19,8 @@ from train.model.weights import Blueprint, blueprint_of, check_weights
 
 # A processor gains nothing from a batch that outgrows its cache.
 _GPU_BATCH_VOXELS, _CPU_BATCH_VOXELS = 2 * 128**3, 64**3
+# Left to right, in a batch.
+_X = 1
 
 
 class Forward:
@@ -40,6 +42,9 @@ class Forward:
         blueprint = blueprint_of(config, device.precision(precision))
         self._packing, self.program = _program(backend, blueprint, before_head)
         axes = [axis + 1 for axis in config.settings.mirror_axes] if mirror else []
+        self._mirrored_classes = config.mirrored_classes
+        if before_head and self._mirrored_classes:  # Features have no left and right to swap back.
+            axes = [axis for axis in axes if axis != _X]
         flips = [one for n in range(len(axes) + 1) for one in itertools.combinations(axes, n)]
         voxels = _GPU_BATCH_VOXELS if device.is_gpu else _CPU_BATCH_VOXELS
         room = max(1, voxels // math.prod(config.settings.patch))
@@ -62,7 +67,10 @@ class Forward:
             copies = ops.concatenate([_flipped(batch, axes) for axes in flips])
             answers = ops.split(self.program(self._vector, copies, rows), len(flips))
             for answer, axes in zip(answers, flips, strict=True):
-                total = _flipped(answer, axes) if total is None else total + _flipped(answer, axes)
+                back = _flipped(answer, axes)
+                if self._mirrored_classes and _X in axes:
+                    back = ops.take(back, np.array(self._mirrored_classes, np.int32), axis=-1)
+                total = back if total is None else total + back
         count = sum(map(len, self._flips))
         return total if count == 1 else ops.divide(total, count)
 

@@ -21,6 +21,7 @@ class StoredCase(NamedTuple):
     label: np.ndarray
     # Rows of class, x, y, z: a sample of each foreground class's voxels.
     locations: np.ndarray
+    scanned_shape: Sequence[int]
 
 
 class Totals(Protocol):

@@ -36,6 +36,7 @@ class Trainer:
             blueprint_of(config, settings.precision),
             settings.deep_supervision,
             None if regions is None else tuple(map(tuple, regions)),
+            settings.batch_dice,
             settings.optimiser,
             settings.patches_per_step,
         )
@@ -93,6 +94,7 @@ class _Recipe(NamedTuple):
     blueprint: Blueprint
     deep_supervision: bool
     regions: Membership | None
+    batch_dice: bool
     optimiser: str
     patches_per_step: int
 
@@ -120,8 +122,11 @@ class _Programs:
         self.finish = backend.as_one_call(self._finish)
 
     def _loss_of(self, label: Tensor, levels: list[Tensor], weight: Tensor) -> Tensor:
-        losses = supervised_losses(label, levels, self._strides, weight, self._recipe.regions)
-        return ops.sum(losses) / self._recipe.patches_per_step
+        recipe = self._recipe
+        losses = supervised_losses(
+            label, levels, self._strides, weight, recipe.regions, recipe.batch_dice
+        )
+        return ops.sum(losses) / recipe.patches_per_step
 
     def _gradient_of(
         self, shared: tuple[Tensor, Tensor], patches: Patches

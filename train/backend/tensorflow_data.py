@@ -18,6 +18,7 @@ from train.backend.interface import Sample, StoredCase
 _READ_BUFFER_BYTES = 1 << 20
 _FEATURES = {
     "shape": tf.io.FixedLenFeature([4], tf.int64),
+    "crop": tf.io.FixedLenFeature([3, 2], tf.int64),
     **{
         name: tf.io.FixedLenFeature([], tf.string)
         for name in ("case_id", "image", "label", "locations")
@@ -56,6 +57,7 @@ def parse_record(record: Any) -> tuple[Any, StoredCase]:
         tf.reshape(tf.io.decode_raw(features["image"], tf.float16), features["shape"]),
         tf.reshape(tf.io.decode_raw(features["label"], tf.uint8), features["shape"][:3]),
         tf.reshape(tf.io.decode_raw(features["locations"], tf.uint16), [-1, 4]),
+        features["crop"][:, 1] - features["crop"][:, 0],
     )
 
 

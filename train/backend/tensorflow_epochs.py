@@ -71,7 +71,7 @@ class Epochs:
         return self._files().flat_map(_records).map(self._volume, 2)
 
     def _volume(self, record: Any, covariates: Any) -> _Volume:
-        _, (image, label, locations) = parse_record(record)
+        _, (image, label, locations, _) = parse_record(record)
         size, locations = tf.shape(label), tf.cast(locations, tf.int32)
         if self.targets.ignore_label is not None:
             table = tf.constant(self.targets.class_table)
@@ -96,6 +96,13 @@ class Epochs:
                 lambda: _below(slack + 1, random[:3]),
             )
             start = tf.clip_by_value(start, 0, slack)
+            if self.targets.ignore_label is not None:
+                start = tf.cond(
+                    tf.reduce_any(tf.slice(volume.label, start, patch) != UNLABELLED),
+                    lambda: start,
+                    lambda: _annotated_voxel(volume.label, random) - patch // 2,
+                )
+                start = tf.clip_by_value(start, 0, slack)
             image = tf.slice(volume.image, start * rows, patch * rows)
             image = tf.cast(tf.reshape(image, [*self.patch, self.channels]), tf.float32)
             label = tf.ensure_shape(tf.slice(volume.label, start, patch), self.patch)
@@ -117,6 +124,18 @@ def _records(path: Any, count: Any, covariates: Any) -> tf.data.Dataset:
 def _below(count: Any, random: Any) -> Any:
     """A whole number from 0 to `count` - 1."""
     return tf.minimum(tf.cast(random * tf.cast(count, tf.float32), tf.int32), count - 1)
+
+
+def _annotated_voxel(label: Any, random: Any) -> Any:
+    """A plane that has one, a row of that plane, and then the voxel. Listing them all is slow."""
+    known, place = label != UNLABELLED, []
+    for axis in range(3):
+        holding = tf.reduce_any(known, axis=list(range(1, 3 - axis)))
+        # With none at all, the first is as good as any.
+        found = tf.concat([tf.cast(tf.where(holding)[:, 0], tf.int32), [0]], 0)
+        place.append(found[_below(tf.maximum(1, tf.size(found) - 1), random[axis])])
+        known = known[place[-1]]
+    return tf.stack(place)
 
 
 def _around_foreground(locations: Any, patch: np.ndarray, random: Any) -> Any:

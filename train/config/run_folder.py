@@ -9,15 +9,34 @@ import numpy as np
 
 from prep.findings import UsageError
 from prep.plan import Plan, StrictStruct
+from prep.scans.grid import Shape
 from prep.storage import Storage, check_version, read_json, write_json
+from prep.voxels.resample import resampled_shape
+from prep.voxels.rescale import Scale
 from train.config.covariates import Encoding
 from train.config.settings import Requested, Settled
 from train.config.targets import Targets, targets_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "weights.npz"
 METRICS_FILE = "validation/metrics.json"
+
+
+class LabelFacts(StrictStruct, frozen=True):
+    """`ceiling` is the label's Dice after a trip through the run's spacing and back."""
+
+    cases: int
+    ceiling: float
+
+
+class Surveyed(StrictStruct, frozen=True):
+    """What `cases` training masks showed. `labels` has those that occur, by value."""
+
+    cases: int
+    # The size of a box that holds all structures in nine cases of ten.
+    region_mm: tuple[float, float, float]
+    labels: dict[int, LabelFacts]
 
 
 class RunConfig(StrictStruct, frozen=True):
@@ -29,6 +48,30 @@ class RunConfig(StrictStruct, frozen=True):
     plan: Plan
     data_digest: str
     encoding: Encoding = ()
+    surveyed: Surveyed | None = None
+
+    @property
+    def scale(self) -> Scale:
+        """From the records' voxels to the network's."""
+        return Scale(self.plan.spacing_mm, self.settings.spacing or self.plan.spacing_mm)
+
+    @property
+    def coarse_scale(self) -> Scale | None:
+        """Of the view in which the network first finds its structures, if it has one."""
+        spacing = self.settings.coarse_spacing
+        return None if spacing == "none" else Scale(self.plan.spacing_mm, spacing)
+
+    @property
+    def planned_patch(self) -> Shape:
+        """What a patch covers, in voxels of the plan's spacing."""
+        return resampled_shape(self.settings.patch, self.scale.spacing_mm, self.plan.spacing_mm)
+
+    @property
+    def mirrored_classes(self) -> tuple[int, ...] | None:
+        """What each class becomes when left and right change places; None if all stay."""
+        pairs, values = self.settings.mirror_pairs, self.targets.values
+        other = dict(pairs) | {second: first for first, second in pairs}
+        return tuple(values.index(other.get(one, one)) for one in values) if pairs else None
 
     @property
     def targets(self) -> Targets:

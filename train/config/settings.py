@@ -14,6 +14,8 @@ Natural = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Range = tuple[Positive, Positive]
+Millimetres = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
+VoxelSize = tuple[Millimetres, Millimetres, Millimetres]
 Precision = Literal["auto", "float32", "mixed_float16", "mixed_bfloat16"]
 PRECISIONS = get_args(Precision)
 SCHEDULE_PARTS = 50
@@ -41,9 +43,11 @@ class Augmentation(StrictStruct, frozen=True):
     gamma: Share = 0.3
     inverted_gamma: Share = 0.1
     gamma_range: Range = (0.7, 1.5)
+    deform: Share = 0.0
+    deform_reach: Share = 0.05
 
 
-Strength = Literal["none", "light", "full"]
+Strength = Literal["none", "light", "full", "strong"]
 _NO_INTENSITY = dict.fromkeys(
     ("noise", "blur", "low_resolution", "brightness", "contrast", "gamma", "inverted_gamma"), 0.0
 )
@@ -56,7 +60,16 @@ AUGMENTATIONS: dict[Strength, Augmentation] = {
         Augmentation,
     ),
     "full": Augmentation(),
+    "strong": Augmentation(rotate=0.6, scale=0.6, scale_range=(0.75, 1.33), deform=0.6),
 }
+
+
+class Stretch(StrictStruct, frozen=True):
+    """Normalised values of a channel, which the network is shown again with more contrast."""
+
+    channel: Natural
+    centre: Annotated[float, msgspec.Meta(ge=-1e4, le=1e4)]
+    width: Annotated[float, msgspec.Meta(ge=1e-3, le=1e4)]
 
 
 class Requested(StrictStruct, frozen=True, kw_only=True):
@@ -94,6 +107,14 @@ class Requested(StrictStruct, frozen=True, kw_only=True):
     pool_mb: Count | None = None
     validate_cases: Natural | None = None
     checkpoint_seconds: Amount = 120.0
+    spacing: VoxelSize | None = None
+    coarse_spacing: VoxelSize | Literal["none"] | None = None
+    residual: bool | None = None
+    dimensions: Literal[2, 3] | None = None
+    batch_dice: bool | None = None
+    keep_largest: tuple[Count, ...] | None = None
+    mirror_pairs: tuple[tuple[Count, Count], ...] | None = None
+    stretch: tuple[Stretch, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.minutes is not None:
@@ -118,6 +139,13 @@ class Settled(Requested, frozen=True, kw_only=True):
     mirror_axes: tuple[Literal[0, 1, 2], ...]
     regions: dict[str, tuple[Count, ...]]
     pool_mb: Count
+    # Model format 1 has none of these. Their defaults are what its runs did, and with no spacing,
+    # the plan's holds.
+    coarse_spacing: VoxelSize | Literal["none"] = "none"
+    batch_dice: bool = False
+    keep_largest: tuple[Count, ...] = ()
+    mirror_pairs: tuple[tuple[Count, Count], ...] = ()
+    stretch: tuple[Stretch, ...] = ()
 
     @property
     def patches_per_step(self) -> int:
@@ -126,6 +154,11 @@ class Settled(Requested, frozen=True, kw_only=True):
 
 # These change no weight, so a run may be resumed with other values.
 FREE_ON_RESUME = ("checkpoint_seconds", "validate_cases")
+_AS_IN_FORMAT_1 = {
+    field.name: field.default
+    for field in msgspec.structs.fields(Settled)
+    if not field.required and getattr(Requested(), field.name) != field.default
+}
 
 
 def read_settings(storage: Storage, config_file: str | None, flags: Mapping[str, Any]) -> Requested:
@@ -133,7 +166,7 @@ def read_settings(storage: Storage, config_file: str | None, flags: Mapping[str,
     given = read_json(storage, config_file, dict[str, Any]) if config_file else {}
     of_budget = ["steps", "minutes", "pace"]
     if "format_version" in given and isinstance(given.get("settings"), dict):
-        given = given["settings"]
+        given = _AS_IN_FORMAT_1 | given["settings"]
         of_budget += ["monitor_checks", "monitor_patches"]
     if "steps" in flags or "minutes" in flags:
         given |= dict.fromkeys(of_budget)

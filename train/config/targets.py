@@ -32,6 +32,12 @@ class Targets:
         return tuple(self.regions) or tuple(label.name for label in self.labels)
 
     @property
+    def structures(self) -> list[tuple[str, list[int]]]:
+        """What a model is judged by, with the classes of each: its regions, or else its labels."""
+        regions = [(name, list(map(self.values.index, one))) for name, one in self.regions.items()]
+        return regions or [(one.name, [n]) for n, one in enumerate(self.labels) if n]
+
+    @property
     def class_table(self) -> np.ndarray:
         """From a record's classes to those of training."""
         values = self.values

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from prep.plan import Plan
+from prep.voxels.run_lengths import runs_of
 from train.config.targets import UNLABELLED, Targets
 from train.predict.clean_up import Rule
-from train.score.run_lengths import runs_of
 
 # A smaller gain is as likely to be chance, and dropping a true lesion is never free.
 _LEAST_GAIN = 0.0005

@@ -24,7 +24,7 @@ from train.fit.run import train
 from train.fit.validation import read_scores
 from train.inputs.data import Data, case_count
 from train.inputs.shards import Shards
-from train.predict.clean_up import Rule, cleaned
+from train.predict.clean_up import Rule, cleaned, rules_of
 from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, ENSEMBLE_FILE, EnsembleFile
 from train.score.dice import Scores, dice_text, score_record, summarise
 
@@ -61,7 +61,8 @@ def cross_validate(data: Data, output: str, requested: Requested, started: float
             parts.append(train(Shards(data, fold), run, settings, started=started, masks=masks))
             gc.collect()  # The pool of decoded cases.
             started = time.monotonic()
-        targets = read_config(storage, os.path.join(output, names[0])).targets
+        configs = [read_config(storage, os.path.join(output, name)) for name in names]
+        targets = configs[0].targets
         cases = [case for part in parts for case in part.cases]
         before = after = summarise(cases, targets, sum(part.held_out for part in parts))
         compared = (
@@ -70,6 +71,8 @@ def cross_validate(data: Data, output: str, requested: Requested, started: float
         )
         if rules := choose_clean_up(compared, targets, data.plan):
             after = _cleaned_scores(data, masks, before, targets, rules)
+        # The held-out masks have been through their own fold's rules already.
+        rules |= rules_of(configs)
         write_json(storage, os.path.join(output, BEFORE_CLEAN_UP_FILE), before)
         write_json(storage, os.path.join(output, METRICS_FILE), after)
         listed = EnsembleFile(FORMAT_VERSION, tuple(names), rules)
@@ -117,17 +120,13 @@ def _cleaned_scores(
 
 def _print(before: Scores, after: Scores, rules: Mapping[int, Rule], runs: Sequence[str]) -> None:
     print(f"\nDice over {len(runs)} folds, before → after clean-up:")
-    for old, new, rule in (
-        *(
-            (mean, after.labels[v], f"; {rules.get(v, Rule())}")
-            for v, mean in before.labels.items()
-        ),
-        *((mean, after.regions[name], "") for name, mean in before.regions.items()),
-    ):
+    for old, new in zip(before.structures, after.structures, strict=True):
         print(
             f"  {old.name}: {dice_text(old.mean_dice)} over {counted(old.count, 'case')} → "
-            f"{dice_text(new.mean_dice)} over {new.count:,}{rule}"
+            f"{dice_text(new.mean_dice)} over {new.count:,}"
         )
+    for value, rule in sorted(rules.items()):
+        print(f"Clean-up of {before.labels[value].name}: {rule}.")
     print(
         f"Mean Dice {dice_text(before.mean_dice)} → {dice_text(after.mean_dice)}, on "
         f"{len(before.cases):,} of {counted(before.held_out, 'case')}. The clean-up was chosen on "

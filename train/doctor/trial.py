@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from prep.findings import sizes_text
+from prep.plan import FORMAT_VERSION as PLAN_VERSION
 from prep.plan import Channel, Cohort, Label, Plan, Suggested
 from prep.planning.network import design_network
 from prep.scans.grid import Grid, Shape, as_shape, whole
@@ -48,7 +49,7 @@ def made_up_config(
     """Of nnU-Net's network for that patch, with any of a run's settings."""
     spacing = (1.0, 1.0, 1.0)
     plan = Plan(
-        FORMAT_VERSION,
+        PLAN_VERSION,
         spacing,
         tuple(Channel(f"channel {n}", "zscore") for n in range(channels)),
         tuple(Label(n, f"label {n}") for n in range(classes)),

@@ -22,14 +22,14 @@ class Estimate(msgspec.Struct, frozen=True):
 class Resampled:
     """The means of `scores`, cases × structures × metrics with NaN for no score.
 
-    A further structure is added at the end: the mean of the first `labels` structures' means. The
+    A further structure is added at the end: the mean of the `averaged` structures' means. The
     draws depend on the patients alone, so two of these over the same cases are paired.
     """
 
-    def __init__(self, scores: np.ndarray, patients: Sequence[str], labels: int) -> None:
+    def __init__(self, scores: np.ndarray, patients: Sequence[str], averaged: slice) -> None:
         _, owner = np.unique(np.array(patients, object), return_inverse=True)
         count, scored = owner.max() + 1, ~np.isnan(scores)
-        scored = np.concatenate([scored, scored[:, :labels].any(axis=1, keepdims=True)], axis=1)
+        scored = np.concatenate([scored, scored[:, averaged].any(axis=1, keepdims=True)], axis=1)
         by_patient = sparse.csr_array((np.ones(len(owner)), (owner, np.arange(len(owner)))))
         sums = by_patient @ np.nan_to_num(scores).reshape(len(owner), -1)
         counts = by_patient @ scored.reshape(len(owner), -1)
@@ -38,7 +38,7 @@ class Resampled:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 flat = (weights @ sums) / (weights @ counts[:, : sums.shape[1]])
                 each = flat.reshape(len(weights), *scores.shape[1:])
-                return np.concatenate([each, np.nanmean(each[:, :labels], 1, keepdims=True)], 1)
+                return np.concatenate([each, np.nanmean(each[:, averaged], 1, keepdims=True)], 1)
 
         random = np.random.default_rng(0)
         self.scored = scored

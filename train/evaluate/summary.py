@@ -37,7 +37,10 @@ class CaseMeasures(msgspec.Struct, frozen=True):
 
 
 class FolderScores(msgspec.Struct, frozen=True):
-    """Of one folder, or the first minus the second. `overall` is the mean of the labels' means."""
+    """Of one folder, or the first minus the second.
+
+    `overall` is the mean of the regions' means or, with no regions, of the labels'.
+    """
 
     predictions: str
     mean_dice: float | None
@@ -48,7 +51,9 @@ class FolderScores(msgspec.Struct, frozen=True):
 
     @property
     def rows(self) -> list[Means]:
-        return [*self.labels.values(), *self.regions.values(), self.overall]
+        """A region that is just one label, under that label's name, is listed once."""
+        labels = [one for one in self.labels.values() if one not in self.regions.values()]
+        return [*labels, *self.regions.values(), self.overall]
 
 
 def summarise(
@@ -57,12 +62,13 @@ def summarise(
     """One for each folder and, with two, a third for their difference."""
     patients = [one.patient for one in scored]
     labels = sum(isinstance(structure.key, int) for structure in structures)
+    averaged = slice(labels, None) if labels < len(structures) else slice(labels)
     summaries, parts = [], []
     for side, folder in enumerate(folders):
         table = [[one.sides[side].of(structure) for structure in structures] for one in scored]
-        resampled = Resampled(_numbers(table, list(AVERAGED)), patients, labels)
+        resampled = Resampled(_numbers(table, list(AVERAGED)), patients, averaged)
         lesions = np.nansum(_numbers(table, [f"lesions_{n}" for n in Lesions.__struct_fields__]), 0)
-        lesions = np.vstack([lesions, lesions[:labels].sum(axis=0)]).astype(int)
+        lesions = np.vstack([lesions, lesions[averaged].sum(axis=0)]).astype(int)
         cases = tuple(
             CaseMeasures(
                 one.pair.case.id,
@@ -104,8 +110,8 @@ def _summary(
     lesions: np.ndarray,
     cases: tuple[CaseMeasures, ...],
 ) -> FolderScores:
-    rows = []
-    for row, name in enumerate([*(structure.name for structure in structures), "mean of labels"]):
+    rows, kind = [], "regions" if any(isinstance(one.key, str) for one in structures) else "labels"
+    for row, name in enumerate([*(structure.name for structure in structures), f"mean of {kind}"]):
         means = {key: resampled.estimate(row, n, minus) for n, key in enumerate(AVERAGED)}
         dice = means["dice"]
         rows.append(Means(name, dice.mean, dice.count, means, Lesions(*lesions[row].tolist())))

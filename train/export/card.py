@@ -8,7 +8,7 @@ from prep.findings import counted, sizes_text
 from prep.plan import Channel
 from prep.storage import Storage, read_json
 from train.config.covariates import columns_of
-from train.config.run_folder import METRICS_FILE
+from train.config.run_folder import METRICS_FILE, RunConfig
 from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, Ensemble
 from train.score.dice import Scores, dice_text
 
@@ -34,7 +34,7 @@ def covariate_columns(ensemble: Ensemble) -> dict[str, list[str] | None]:
 def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> bytes:
     plan, targets, cohort = ensemble.plan, ensemble.targets, ensemble.plan.cohort
     patches = " or ".join(
-        dict.fromkeys(sizes_text(config.settings.patch) for config in ensemble.configs)
+        dict.fromkeys(sizes_text(config.planned_patch) for config in ensemble.configs)
     )
     mirrored = set.intersection(*(set(config.settings.mirror_axes) for config in ensemble.configs))
     networks = len(ensemble.runs)
@@ -60,6 +60,7 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
             for n, (one, raw) in enumerate(zip(plan.channels, cohort.intensities, strict=True))
         ),
         "\n`plan.json` has these numbers in full.\n",
+        *_views(ensemble.configs[0]),
         *_covariates(covariate_columns(ensemble)),
         "## Output\n",
         f"`logits` is float32, batch × X × Y × Z × {len(targets.output_names)}.",
@@ -87,6 +88,10 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
             else []
         ),
         *(
+            f"- In a copy mirrored on x, the labels {first} and {second} change places."
+            for first, second in ensemble.configs[0].settings.mirror_pairs
+        ),
+        *(
             f"- Not part of the export: for label {value}, {rule}."
             for value, rule in ensemble.clean_up.items()
         ),
@@ -96,6 +101,17 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
         "  order of channels gives a plausible, wrong mask.\n",
     ]
     return "\n".join(lines).encode()
+
+
+def _views(config: RunConfig) -> Iterator[str]:
+    planned, own = config.scale
+    if own != planned:
+        yield f"Inside, the image is resampled to {sizes_text(own)} mm, and the logits back.\n"
+    if coarse := config.coarse_scale:
+        given = [a * b / c for a, b, c in zip(coarse.spacing_mm, planned, own, strict=True)]
+        yield "The same model finds the structures in a coarse view. Run it first on the scan at"
+        yield f"{sizes_text(given)} mm. Then run it as above on the box around what it found, and"
+        yield "an eighth of a window more. It has learnt little about the rest of a scan.\n"
 
 
 def _covariates(columns: dict[str, list[str] | None]) -> Iterator[str]:
@@ -125,9 +141,10 @@ def _scores(storage: Storage, models: Sequence[str]) -> Iterator[str]:
                 yield f"{title} was never scored on held-out cases.\n"
                 continue
             yield f"| {title} | Dice | Cases |\n|---|---|---|"
-            for mean in (*scores.labels.values(), *scores.regions.values()):
+            for mean in scores.structures:
                 yield f"| {_text(mean.name)} | {dice_text(mean.mean_dice)} | {mean.count:,} |"
-            yield f"| Mean of labels | {dice_text(scores.mean_dice)} | {len(scores.cases):,} |\n"
+            kind = "regions" if scores.regions else "labels"
+            yield f"| Mean of {kind} | {dice_text(scores.mean_dice)} | {len(scores.cases):,} |\n"
 
 
 def _normalisation(channel: Channel) -> str:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from train.config.covariates import Encoding
 from train.export.card import covariate_columns
-from train.model.weights import model_of, set_weights
+from train.model.rescaled import trained_model
 from train.predict.ensemble import Ensemble
 
 _OPSET = 17
@@ -16,9 +16,7 @@ _OPSET = 17
 
 class Graph:
     def __init__(self, ensemble: Ensemble) -> None:
-        self._models = [model_of(config, "float32") for config in ensemble.configs]
-        for model, weights in zip(self._models, ensemble.weights, strict=True):
-            set_weights(model, weights)
+        self._models = list(map(trained_model, ensemble.configs, ensemble.weights))
         channels = len(ensemble.plan.channels)
         self._signature = [tf.TensorSpec((None, None, None, None, channels), name="image")]
         self._encodings = [config.encoding for config in ensemble.configs]

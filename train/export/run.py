@@ -70,7 +70,7 @@ def _as_trained(config: RunConfig) -> Plan:
     """The plan, with what training settled in place of its suggestions."""
     targets = config.targets
     settled = Suggested(
-        config.settings.patch,
+        config.planned_patch,
         config.settings.batch_size,
         config.settings.network,
         config.settings.mirror_axes or (),

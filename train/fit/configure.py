@@ -9,8 +9,10 @@ from train.backend.step import Trainer
 from train.config.covariates import Encoding, describe, settle_encoding
 from train.config.run_folder import FORMAT_VERSION, RunConfig, read_config
 from train.config.settings import Requested, Settled
+from train.config.targets import targets_of
 from train.inputs.batches import made_up_batch, sampler_of
 from train.inputs.supply import Supply
+from train.sizing.anatomy import cases_to_survey, survey
 from train.sizing.choices import Timer, settle
 from train.sizing.timing import step_seconds
 
@@ -25,8 +27,15 @@ def new_config(
         encoding = settle_encoding(requested.covariates, *supply.covariates())
         print(f"Covariates: {describe(encoding)}")
 
+    plan, records = supply.plan, supply.surveyed(cases_to_survey(supply.training_shapes))
+    targets = targets_of(plan, requested.ignore_label, requested.regions)
+    anatomy = survey(records, targets, plan.spacing_mm)
+
     def config_of(settings: Settled) -> RunConfig:
-        return RunConfig(FORMAT_VERSION, settings, requested, supply.plan, supply.digest, encoding)
+        surveyed = anatomy.summary(settings.spacing or plan.spacing_mm)
+        return RunConfig(
+            FORMAT_VERSION, settings, requested, plan, supply.digest, encoding, surveyed
+        )
 
     def time_step(settings: Settled) -> float:
         config, started = config_of(settings), spent()
@@ -49,6 +58,7 @@ def new_config(
         backend.device,
         init,
         cases=supply.training_cases,
+        anatomy=anatomy,
         timer=Timer(spent, time_step),
     )
     print(*notes, sep="\n", flush=True)

@@ -27,18 +27,18 @@ class Monitor:
         self._name = "validation" if supply.held_out_shapes else "training_cases"
         self._forward = Forward(config, backend.first_devices(1), settings.precision)
         sampler = Sampler(settings.patch, settings.patch, foreground_share=1, seed=0)
-        self._patches = []
+        self._patches, classes = [], len(config.targets.labels)
+        # Of the latest check.
+        self.confusion = np.zeros((classes, classes), np.int64)
         for number, record in enumerate(islice(supply.monitored(), settings.monitor_patches)):
-            cut = sampler.draw(
-                number, volume_of(record, np.zeros(0), config.targets, settings.patch)
-            )
+            cut = sampler.draw(number, volume_of(record, np.zeros(0), config, settings.patch))
             self._patches.append((cut.image.copy(), cut.label.copy(), record.covariates))
 
     def check(self, weights: Mapping[str, np.ndarray], step: int) -> float:
-        """Dice, pooled over the patches and averaged over the labels that occur."""
+        """Dice, pooled over the patches and averaged over the structures that occur."""
         targets = self._config.targets
         classes = len(targets.labels)
-        confusion = np.zeros((classes, classes), np.int64)
+        confusion = self.confusion = np.zeros_like(self.confusion)
         self._forward.load(weights)
         for index, (image, label, covariates) in enumerate(self._patches):
             (logits,) = np.asarray(self._forward(image[None], covariates))
@@ -46,7 +46,7 @@ class Monitor:
             confusion += confusion_matrix(label[labelled], predicted[labelled], classes)
             if index < _PICTURES:
                 self._draw(step, index, image[..., 0], label * labelled, predicted * labelled)
-        scores = {one.name: dice_of(confusion, [n]) for n, one in enumerate(targets.labels) if n}
+        scores = {name: dice_of(confusion, own) for name, own in targets.structures}
         dice = {name: score for name, score in scores.items() if score is not None}
         mean = float(np.mean(list(dice.values()))) if dice else 0.0
         self._board.scalars(
@@ -58,7 +58,7 @@ class Monitor:
     def _draw(
         self, step: int, index: int, image: np.ndarray, truth: np.ndarray, predicted: np.ndarray
     ) -> None:
-        values, spacing = self._config.targets.values, self._config.plan.spacing_mm
+        values, spacing = self._config.targets.values, self._config.scale.spacing_mm
         point = busiest_point(truth)
         rows = [
             three_views(image, one, values, spacing, _PIXELS, point) for one in (truth, predicted)

@@ -35,7 +35,7 @@ def write_preview(data: Data, output: str, requested: Requested) -> None:
             np.asarray, compiled(Batch(*(one[None] for one in sample)))
         )
         shown = np.where(weight > 0, image[..., 0], image[..., 0].min())
-        views = three_views(shown, label, config.targets.values, config.plan.spacing_mm, _PIXELS)
+        views = three_views(shown, label, config.targets.values, config.scale.spacing_mm, _PIXELS)
         cells.append(np.pad(np.asarray(views), [(0, _GAP), (0, _GAP), (0, 0)], constant_values=255))
     rows = [
         Image.fromarray(np.hstack(cells[start : start + _COLUMNS]))

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -29,6 +30,7 @@ from train.fit.board import Board
 from train.fit.checkpoints import Checkpoints, Position
 from train.fit.configure import new_config
 from train.fit.curves import Curves
+from train.fit.diagnosis import near_zero
 from train.fit.loop import Budget, Loop
 from train.fit.monitor import Monitor
 from train.fit.resume import earlier_config
@@ -38,8 +40,14 @@ from train.inputs.batches import made_up_batch, sampler_of, samples_of, sent_bat
 from train.inputs.supply import Supply
 from train.model.weights import transferred
 from train.predict.on_device import predictor_on
-from train.score.dice import Scores
-from train.sizing.timing import overrun_note, reserve_validation, size_monitor, step_seconds
+from train.score.dice import Scores, dice_of
+from train.sizing.timing import (
+    overrun_note,
+    reserve_validation,
+    size_monitor,
+    step_seconds,
+    validation_deadline,
+)
 
 
 def train(
@@ -74,7 +82,8 @@ def train(
                     config = _fit(supply, run, config, _dividing(backend, config.settings), spent)
             with explained_if_out_of_memory(FREE_FOR_SAVED_RUN):
                 predictor = predictor_on(backend, [config], [read_weights(storage, run)])
-                scores = validate(supply, run, config, predictor, masks)
+                deadline = validation_deadline(config)
+                scores = validate(supply, run, config, predictor, masks, lambda: spent() > deadline)
             if note := overrun_note(config.settings, spent()):
                 print(note)
     print_scores(scores, run)
@@ -147,6 +156,14 @@ def _fit(
         config = replace(config, settings=replace(settings, pace=schedule.final_pace()))
         write_config(storage, run, config)
     write_arrays(storage, os.path.join(run, WEIGHTS_FILE), trainer.weights())
+    if not supply.held_out_shapes or settings.validate_cases == 0:
+        # No scan will be scored, so the last check's few patches must tell.
+        seen = monitor.confusion
+        dice = [
+            dice_of(seen, own) if seen[own].any() else None for _, own in config.targets.structures
+        ]
+        for warning in near_zero(config, dice, seen):
+            print(f"warning: on the patches of the last check, {warning}", file=sys.stderr)
     return config
 
 

@@ -3,60 +3,100 @@
 import itertools
 import math
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from prep.ahead import ahead, read_ahead
 from prep.console import progress_bar
 from prep.findings import counted
 from prep.records.record import Record
-from prep.scans.grid import Shape
+from prep.scans.grid import Box, Shape
 from prep.scans.write import mask_file_name, nifti_image, save
 from prep.storage import Storage, read_json, write_json
+from prep.voxels.restore import Restored
 from train.backend.blend import Blender
 from train.backend.interface import Backend
 from train.config.run_folder import METRICS_FILE, RunConfig
+from train.config.targets import UNLABELLED, Targets
+from train.fit.diagnosis import near_zero, ruled_out
 from train.inputs.supply import Supply
+from train.predict.clean_up import cleaned, rules_of
 from train.predict.predictor import Predictor
+from train.predict.region import usual_view
 from train.predict.windows import window_count
-from train.score.dice import CaseScores, Scores, dice_text, score_record, summarise
+from train.score.dice import Scores, dice_text, record_confusion, score_case, summarise
 from train.sizing.timing import seconds_of
 
 # Reading a record, blending, resampling and counting, for each voxel of each channel and class.
 _SECONDS_PER_VALUE = 2e-8
+_SLIVER = 0.01
 
 
 def validate(
-    supply: Supply, run: str, config: RunConfig, predictor: Predictor, masks: str | None = None
+    supply: Supply,
+    run: str,
+    config: RunConfig,
+    predictor: Predictor,
+    masks: str | None = None,
+    is_late: Callable[[], bool] = lambda: False,
 ) -> Scores:
-    """With `masks`, each prediction is also written into that folder, in RAS order."""
-    targets, held_out = config.targets, len(supply.held_out_shapes)
+    """With `masks`, each prediction is also written into that folder, in RAS order.
+
+    No case after the first is begun once `is_late`.
+    """
+    targets, held_out, rules = config.targets, len(supply.held_out_shapes), rules_of([config])
     most = config.settings.validate_cases
     count = held_out if most is None else min(most, held_out)
 
-    def predicted(record: Record) -> tuple[Record, np.ndarray]:
-        found = predictor.predict(record.image, record.source_grid, record.crop, record.covariates)
-        return record, found.classes
+    def predictions() -> Iterator[tuple[Record, Restored]]:
+        for record in read_ahead(itertools.islice(supply.held_out(), count)):
+            yield (
+                record,
+                predictor.predict(record.image, record.source_grid, record.crop, record.covariates),
+            )
+            if is_late():
+                return
 
-    def scored(prediction: tuple[Record, np.ndarray]) -> CaseScores:
-        record, classes = prediction
+    def compared(prediction: tuple[Record, Restored]) -> tuple[str, np.ndarray, bool]:
+        record, found = prediction
+        classes = cleaned(found.classes, targets.values, rules, record.source_grid.voxel_ml)
         if masks:
             image = nifti_image(targets.values_of(classes), record.source_grid.affine)
             save(supply.storage, os.path.join(masks, mask_file_name(record.case_id)), image)
-        return score_record(record, classes, targets)
+        confusion = record_confusion(record, classes, targets)
+        is_cut = found.box != record.crop and _lies_outside(record, found.box, targets)
+        return record.case_id, confusion, is_cut
 
-    cases = []
+    cases, outside, total = [], 0, np.zeros((len(targets.labels),) * 2, np.int64)
     if count:
         # While the network has one scan, a thread reads the next and another scores the last.
-        records = read_ahead(itertools.islice(supply.held_out(), count))
         with progress_bar("Validating", count) as bar:
-            for case in ahead(scored, map(predicted, records)):
-                cases.append(case)
+            for case, confusion, is_cut in ahead(compared, predictions()):
+                cases.append(score_case(case, confusion, targets))
+                total, outside = total + confusion, outside + is_cut
                 bar.update()
+    if len(cases) < count:
+        print("The time ran out while scoring. --validate-cases sets the number of cases.")
     scores = summarise(cases, targets, held_out)
+    warnings = near_zero(config, [one.mean_dice for one in scores.structures], total)
+    warnings += [ruled_out(outside, len(cases))] if outside else []
+    scores = replace(scores, warnings=tuple(warnings))
     write_json(supply.storage, os.path.join(run, METRICS_FILE), scores)
     return scores
+
+
+def _lies_outside(record: Record, box: Box, targets: Targets) -> bool:
+    """Whether more than a sliver of the case's structures does."""
+    truth = record.source_label()
+    whole, inside = (
+        np.count_nonzero(part)
+        - (0 if targets.ignore_label is None else np.sum(targets.class_table[part] == UNLABELLED))
+        for part in (truth[record.crop], truth[box])
+    )
+    return bool(inside < (1 - _SLIVER) * whole)
 
 
 def expected_seconds(
@@ -65,7 +105,7 @@ def expected_seconds(
     """For each case in the order of validation, from the time of one batch of windows."""
     if not shapes:
         return []
-    ((patch, size, (network,)),) = predictor.groups
+    ((_, patch, size, (network,)),) = predictor.groups
     config = network.config
     windows = np.zeros((size, *patch, len(config.plan.channels)), np.float16)
 
@@ -75,15 +115,18 @@ def expected_seconds(
     batch_seconds = seconds_of(answer)
     channels, classes = len(config.plan.channels), len(config.plan.labels)
 
-    def values_on_host(voxels: int) -> int:
-        blended = backend.device.is_gpu and Blender(backend).has_room(voxels, predictor.channels)
-        return voxels * (channels + (1 if blended else classes))
+    def seconds(stored: Shape) -> float:
+        shown, voxels = usual_view(config, stored), math.prod(stored)
+        views = [shown, *(group.scale.shape(stored) for group in predictor.coarse_groups)]
+        batches = sum(math.ceil(window_count(view, patch) / size) for view in views)
+        share = math.prod(shown) / math.prod(config.scale.shape(stored))
+        blended = backend.device.is_gpu and Blender(backend).has_room(
+            math.prod(shown), predictor.channels
+        )
+        values = voxels * (channels + (1 if blended else max(1, share * classes)))
+        return batch_seconds * batches + _SECONDS_PER_VALUE * values
 
-    return [
-        batch_seconds * math.ceil(window_count(shape, patch) / size)
-        + _SECONDS_PER_VALUE * values_on_host(math.prod(shape))
-        for shape in shapes
-    ]
+    return list(map(seconds, shapes))
 
 
 def read_scores(storage: Storage, run: str) -> Scores:
@@ -95,9 +138,12 @@ def print_scores(scores: Scores, run: str) -> None:
         why = "--validate-cases is 0" if scores.held_out else "no case is held out"
         print(f"Nothing was scored: {why}. The model is in {run}.")
         return
-    for mean in (*scores.labels.values(), *scores.regions.values()):
+    for mean in scores.structures:
         print(f"  {mean.name}: {dice_text(mean.mean_dice)} over {counted(mean.count, 'case')}")
     print(
         f"Mean Dice {dice_text(scores.mean_dice)} on {len(scores.cases):,} of "
-        f"{counted(scores.held_out, 'held-out case')}. See {os.path.join(run, METRICS_FILE)}"
+        f"{counted(scores.held_out, 'held-out case')}. See {os.path.join(run, METRICS_FILE)}",
+        flush=True,
     )
+    for warning in scores.warnings:
+        print(f"warning: {warning}", file=sys.stderr)

@@ -10,23 +10,31 @@ import numpy as np
 from prep.ahead import ahead
 from prep.scans.grid import Shape, as_shape
 from train.augment.augmenter import Batch, augmenter_of
-from train.backend.interface import Backend, StoredCase
+from train.backend.interface import Backend
 from train.config.covariates import width_of
 from train.config.run_folder import RunConfig
 from train.inputs.patches import Sampler
 from train.inputs.pool import Pool
-from train.inputs.volumes import volume_of
 
 # A GPU can take windows faster than one thread copies them.
 _CPU_SENDERS, _GPU_SENDERS = 2, 4
+# Finding a region takes far less learning than drawing outlines.
+_COARSE_SHARE = 1 / 8
 
 
 def sampler_of(config: RunConfig, shapes: Sequence[Shape]) -> Sampler:
     """Its window is what the augmentation can reach, but no more than the largest scan holds."""
     settings, augmenter = config.settings, augmenter_of(config)
-    window = as_shape(np.maximum(settings.patch, np.minimum(augmenter.reach, np.max(shapes, 0))))
-    share, numbers = settings.foreground_share, augmenter.random_count
-    return Sampler(settings.patch, window, share, settings.seed, shifts=True, random_count=numbers)
+    largest = config.scale.most_shape(np.max(shapes, 0).tolist())
+    return Sampler(
+        settings.patch,
+        as_shape(np.maximum(settings.patch, np.minimum(augmenter.reach, largest))),
+        settings.foreground_share,
+        settings.seed,
+        shifts=True,
+        random_count=augmenter.random_count,
+        coarse_share=_COARSE_SHARE,
+    )
 
 
 def samples_of(pool: Pool, sampler: Sampler, first: int = 0) -> Iterator[Batch]:
@@ -55,7 +63,12 @@ def made_up_batch(config: RunConfig, sampler: Sampler, backend: Backend) -> Any:
     plane = random.standard_normal((*sampler.window[1:], len(config.plan.channels)))
     image = np.stack([np.roll(plane.astype(np.float16), n, 0) for n in range(sampler.window[0])])
     label = ((image[..., 0] > 0) * (classes - 1)).astype(np.uint8)
-    case, row = StoredCase(image, label, np.zeros((0, 4), int)), np.ones(width_of(config.encoding))
-    volume = volume_of(case, row.astype(np.float32), config.targets, sampler.window)
-    samples = [sampler.draw(number, volume) for number in range(config.settings.batch_size)]
+    row, offset = (
+        np.ones(width_of(config.encoding), np.float32),
+        (np.subtract(sampler.window, sampler.patch) // 2).astype(np.float32),
+    )
+    samples = [
+        Batch(image, label, offset, random.random(sampler.random_count, np.float32), row)
+        for _ in range(config.settings.batch_size)
+    ]
     return backend.split(Batch(*map(np.stack, zip(*samples, strict=True))))

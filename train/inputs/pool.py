@@ -16,13 +16,14 @@ import numpy as np
 from prep import machine
 from train.inputs.volumes import Volume
 
-_LARGEST_POOL_MB = 16_000
+# A processor takes so few patches a second that streaming easily keeps up.
+_LARGEST_POOL_MB, _LARGEST_ON_CPU_MB = 16_000, 1_500
 
 
-def default_pool_mb() -> int:
+def default_pool_mb(*, on_cpu: bool = False) -> int:
     """The pool's size sets the order of cases, so free memory has a say only when it is short."""
     room = min(machine.total_bytes() // 4, machine.available_bytes() // 2)
-    return min(_LARGEST_POOL_MB, room // 1_000_000)
+    return min(_LARGEST_ON_CPU_MB if on_cpu else _LARGEST_POOL_MB, room // 1_000_000)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The usual supply of a run: the shards of DATA, read in a seeded order."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,10 +16,10 @@ from prep.plan import Plan
 from prep.records.record import Record
 from prep.scans.grid import Shape
 from prep.storage import Storage
+from prep.voxels.rescale import Scale
 from train.backend.interface import Backend
-from train.config.covariates import Encoding, Row, encode
+from train.config.covariates import Row, encode
 from train.config.run_folder import RunConfig
-from train.config.targets import Targets
 from train.inputs.data import Data, case_count
 from train.inputs.pool import Pool, Turnover, shuffled
 from train.inputs.volumes import Volume, volume_of
@@ -71,19 +72,39 @@ class Shards:
     def monitored(self) -> Iterator[Record]:
         return self.data.records(self.data.held_out(self.fold) or self.data.training(self.fold))
 
+    def surveyed(self, count: int) -> Iterator[Record]:
+        """A few from each shard: a shard's cases have names in a row, and may share a site."""
+        shards = self.data.training(self.fold)
+        shards = [shards[index] for index in shuffled(len(shards), 0, 0)]
+        places = sorted((n, at) for at, one in enumerate(shards) for n in range(len(one.cases)))
+        readers = [
+            itertools.islice(self.data.records([shards[at]]), taken)
+            for at, taken in Counter(at for _, at in places[:count]).items()
+        ]
+        return read_ahead(itertools.chain.from_iterable(readers))
+
     def covariates(self) -> tuple[Mapping[str, Row], Mapping[str, Row]]:
         data = self.data
         return data.covariates(data.training(self.fold)), data.covariates(data.held_out(self.fold))
 
     def pool(self, config: RunConfig, window: Shape, backend: Backend) -> Pool:
         shards, settings = self.data.training(self.fold), config.settings
-        reader = ShardReader(self.data, shards, backend, config.targets, config.encoding, window)
+        reader = ShardReader(self.data, shards, backend, config, window)
         return reader.pool(settings.pool_mb * 10**6, settings.seed)
 
 
-def turnover_of(data: Data, shards: Sequence[Shard], window: Shape, budget_bytes: int) -> Turnover:
-    shapes = np.maximum([shape for shard in shards for shape in shard.shapes], window)
-    sizes = [record_bytes(shape, len(data.plan.channels)) for shape in shapes.tolist()]
+def turnover_of(
+    data: Data,
+    shards: Sequence[Shard],
+    window: Shape,
+    budget_bytes: int,
+    scales: Sequence[Scale] = (),
+) -> Turnover:
+    """Each case is held once for each of `scales`, or with none as it is stored."""
+    stored = [shape for shard in shards for shape in shard.shapes]
+    views = [list(map(scale.most_shape, stored)) for scale in scales] or [stored]
+    voxels = np.maximum(views, window).prod(axis=2).sum(axis=0)
+    sizes = voxels * record_bytes((1,), len(data.plan.channels))
     fitting = int(np.searchsorted(np.cumsum(sorted(sizes)[::-1]), budget_bytes, side="right"))
     if fitting == len(sizes):
         return Turnover(fitting, fitting, None)
@@ -96,12 +117,12 @@ class ShardReader:
     data: Data
     shards: Sequence[Shard]
     backend: Backend
-    targets: Targets
-    encoding: Encoding
+    config: RunConfig
     window: Shape
 
     def pool(self, budget_bytes: int, seed: int) -> Pool:
-        turnover = turnover_of(self.data, self.shards, self.window, budget_bytes)
+        scales = [one for one in (self.config.scale, self.config.coarse_scale) if one]
+        turnover = turnover_of(self.data, self.shards, self.window, budget_bytes, scales)
         if turnover.patches_per_case is None:
             return Pool(lambda _: self._one_pass(seed, 0, 0), turnover, seed)
         return Pool(lambda first: read_ahead(self._passes(seed, first)), turnover, seed)
@@ -114,13 +135,13 @@ class ShardReader:
                 for name, case in itertools.islice(
                     zip(shard.cases, cases, strict=True), skipped, None
                 ):
-                    row = encode(self.encoding, self._covariates.get(name, {}))
-                    yield volume_of(case, row, self.targets, self.window)
+                    row = encode(self.config.encoding, self._covariates.get(name, {}))
+                    yield volume_of(case, row, self.config, self.window)
             skipped = max(0, skipped - len(shard.cases))
 
     @cached_property
     def _covariates(self) -> Mapping[str, Row]:
-        return self.data.covariates(self.shards) if self.encoding else {}
+        return self.data.covariates(self.shards) if self.config.encoding else {}
 
     def _passes(self, seed: int, first: int) -> Iterator[Volume]:
         done, skipped = divmod(first, case_count(self.shards))

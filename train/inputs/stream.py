@@ -81,6 +81,9 @@ class Stream:
     def monitored(self) -> list[Record]:
         return self._held_out or self._first
 
+    def surveyed(self, count: int) -> list[Record]:
+        return list({one.case_id: one for one in self._first}.values())[:count]
+
     def pool(self, config: RunConfig, window: Shape, backend: Backend) -> Pool:
         settings = config.settings
         turnover = Turnover(_MIXED_CASES, 0, self._patches_per_case, settings.pool_mb * 10**6)
@@ -96,9 +99,7 @@ class Stream:
         count = 0
         for record in itertools.chain(self._first, ahead(later, self._rest)):
             count += 1
-            yield volume_of(
-                record, encode(config.encoding, record.covariates), config.targets, window
-            )
+            yield volume_of(record, encode(config.encoding, record.covariates), config, window)
         raise UsageError(
             f"the cases ran out after {counted(count, 'case')}, before training's end. "
             "Give a list, or a function that starts them again; or fewer steps, or more "

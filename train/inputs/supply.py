@@ -41,6 +41,9 @@ class Supply(Protocol):
     def monitored(self) -> Iterable[Record]:
         """The held-out cases, or else training cases."""
 
+    def surveyed(self, count: int) -> Iterable[Record]:
+        """So many of the cases to train on, or all that are at hand. They are always the same."""
+
     def covariates(self) -> tuple[Mapping[str, Row], Mapping[str, Row]]:
         """By case: those to train on, and those held out."""
 

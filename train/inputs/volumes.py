@@ -1,4 +1,4 @@
-"""A case in memory, ready to have windows cut from it."""
+"""A case in memory, at the network's spacing, ready to have windows cut from it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,9 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from prep.records.record import Record
-from prep.scans.grid import Shape
+from prep.scans.grid import Shape, bounding_box
+from prep.voxels.locations import sample_locations
+from prep.voxels.rescale import Scale
 from train.backend.interface import StoredCase
-from train.config.targets import UNLABELLED, Targets
+from train.config.run_folder import RunConfig
+from train.config.targets import UNLABELLED
+
+# On each side of the structures, training and prediction look this part of a patch further.
+MARGINS_PER_PATCH = 8
 
 
 class Volume(NamedTuple):
@@ -18,13 +24,19 @@ class Volume(NamedTuple):
     label: np.ndarray
     corner: np.ndarray
     size: np.ndarray
-    # For each class that is present, some of its voxels, counted from `corner`.
+    # For each class that is present, some of its voxels. All places count from `corner`.
     locations: list[np.ndarray]
+    # The first and the last corner of the box around all classes.
+    region: np.ndarray
+    # If only a part of the scan is annotated, some voxels of that part.
+    annotated: np.ndarray | None
     covariates: np.ndarray
+    # The same case in the coarse view, if the run has one.
+    coarse: "Volume | None" = None
 
     @property
     def nbytes(self) -> int:
-        return self.image.nbytes + self.label.nbytes
+        return self.image.nbytes + self.label.nbytes + (self.coarse.nbytes if self.coarse else 0)
 
 
 def even_padding(shape: Sequence[int], least: Shape) -> np.ndarray:
@@ -34,19 +46,34 @@ def even_padding(shape: Sequence[int], least: Shape) -> np.ndarray:
 
 
 def volume_of(
-    case: StoredCase | Record, covariates: np.ndarray, targets: Targets, window: Shape
+    case: StoredCase | Record, covariates: np.ndarray, config: RunConfig, window: Shape
 ) -> Volume:
-    image, label, table = case.image, case.label, targets.class_table
-    size, classes = np.array(label.shape), case.locations[:, 0]
-    if targets.ignore_label is not None:
-        label = table[label]
-    locations = [
-        case.locations[classes == number, 1:]
-        for number in np.unique(classes)
-        if table[number] != UNLABELLED
-    ]
+    targets = config.targets
+    unknown = None if targets.ignore_label is None else UNLABELLED
+    label = targets.class_table[case.label] if unknown else case.label
+
+    def at(scale: Scale) -> Volume:
+        return padded_volume(
+            scale.image(case.image), scale.classes(label, unknown), covariates, window
+        )
+
+    fine = at(config.scale.for_scan(label.shape, case.scanned_shape))
+    return fine._replace(coarse=config.coarse_scale and at(config.coarse_scale))
+
+
+def padded_volume(
+    image: np.ndarray, label: np.ndarray, covariates: np.ndarray, window: Shape
+) -> Volume:
+    size, structures, annotated = np.array(label.shape), label, None
+    if label.max() == UNLABELLED:
+        known = label != UNLABELLED
+        structures = label * known
+        annotated = sample_locations(known.view(np.uint8))[:, 1:] if known.any() else None
+    rows, box = sample_locations(structures), bounding_box(structures.T)
+    locations = [rows[rows[:, 0] == number, 1:] for number in np.unique(rows[:, 0])]
+    region = np.transpose([(side.start, side.stop) for side in box[::-1]] if box else [(0, 0)] * 3)
     padding = even_padding(label.shape, window)
     if padding.any():
         image = np.pad(image, [*padding, (0, 0)])
         label = np.pad(label, padding, constant_values=UNLABELLED)
-    return Volume(image, label, padding[:, 0], size, locations, covariates)
+    return Volume(image, label, padding[:, 0], size, locations, region, annotated, covariates)

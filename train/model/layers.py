@@ -90,6 +90,31 @@ class Condition(keras.layers.Layer):
         return x_shape
 
 
+@keras.saving.register_keras_serializable("voxshard")
+class StretchContrast(keras.layers.Layer):
+    """Adds a channel for each row, which names a channel, a centre and a width.
+
+    It is that channel as a viewer's narrow window would show it.
+    """
+
+    def __init__(self, rows: Sequence[Sequence[float]], **options: Any) -> None:
+        super().__init__(**options)
+        self.rows = [list(row) for row in rows]
+
+    def call(self, x: Tensor) -> Tensor:
+        windows = [
+            ops.tanh((x[..., int(channel), None] - centre) / width)
+            for channel, centre, width in self.rows
+        ]
+        return ops.concatenate([x, *windows], axis=-1)
+
+    def compute_output_shape(self, input_shape: Sequence[Any]) -> Sequence[int | None]:
+        return (*input_shape[:4], input_shape[4] + len(self.rows))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "rows": self.rows}
+
+
 def _ceil_divide(size: Any, step: int) -> Any:
     # Not `-size % step`, which comes out negative after an ONNX export.
     return None if size is None else (size + step - 1) // step

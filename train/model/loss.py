@@ -1,7 +1,8 @@
 """Cross-entropy plus soft Dice.
 
 Both are taken for each sample and then averaged, so the loss does not depend on how a batch is
-split over devices or accumulation steps.
+split over devices or accumulation steps. But a sample's Dice teaches nothing about a label that it
+lacks. `batch_dice` takes Dice over all the samples that one device has at once.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,11 @@ Membership = Sequence[Sequence[int]]
 
 
 def sample_losses(
-    label: Tensor, logits: Tensor, weight: Tensor, regions: Membership | None = None
+    label: Tensor,
+    logits: Tensor,
+    weight: Tensor,
+    regions: Membership | None = None,
+    batch_dice: bool = False,
 ) -> Tensor:
     """One loss for each sample. `regions[class][output]` is 1 where the region holds the class."""
     # Sums run in float32: a 48³ patch already passes float16's 65,504.
@@ -41,6 +46,8 @@ def sample_losses(
     )
     overlap = ops.sum(probability * target * weight, axis=_SPACE)
     sizes = ops.sum((probability + target) * weight, axis=_SPACE)
+    if batch_dice:
+        overlap, sizes = (ops.sum(one, axis=0, keepdims=True) for one in (overlap, sizes))
     dice = (2 * overlap + _SMOOTH) / (sizes + _SMOOTH)
     return mean_entropy + 1 - ops.mean(dice[:, 1:] if regions is None else dice, axis=1)
 
@@ -51,12 +58,15 @@ def supervised_losses(
     strides: Sequence[Sequence[int]],
     weight: Tensor,
     regions: Membership | None,
+    batch_dice: bool = False,
 ) -> Tensor:
     """`sample_losses` over the levels of deep supervision, with weights that halve and sum to 1."""
     shares = 0.5 ** np.arange(len(levels))
     return sum(
         float(share)
-        * sample_losses(_coarser(label, stride), logits, _coarser(weight, stride), regions)
+        * sample_losses(
+            _coarser(label, stride), logits, _coarser(weight, stride), regions, batch_dice
+        )
         for share, logits, stride in zip(shares / shares.sum(), levels, strides, strict=True)
     )
 

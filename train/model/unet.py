@@ -4,6 +4,9 @@ The full network is nnU-Net's. Most of its time goes to the first stage, where t
 voxels and the fewest filters. The light one enters the second stage straight from the image, and
 at full resolution only sharpens the result against one convolution of the image. It also adds its
 skips, where the full one concatenates them, which halves the cost of the next convolution.
+
+Either can have a residual encoder. Each stage then goes on with residual blocks after its first
+convolution, and the decoder makes up for their cost with one convolution in each stage.
 """
 
 from collections.abc import Sequence
@@ -14,7 +17,16 @@ import numpy as np
 from prep.plan import Network
 from prep.planning.network import total_stride
 from prep.scans.grid import as_shape
-from train.model.layers import Condition, CropLike, HeNormal, NormActivation, PadToMultiple, Tensor
+from train.config.settings import Stretch
+from train.model.layers import (
+    Condition,
+    CropLike,
+    HeNormal,
+    NormActivation,
+    PadToMultiple,
+    StretchContrast,
+    Tensor,
+)
 
 CONDITION = "_condition"
 _UNIT = (1, 1, 1)
@@ -25,6 +37,11 @@ _HEAD_VARIANCE = 0.2
 def image_layers(network: Network) -> tuple[str, ...]:
     """The names of the layers that read the image's channels."""
     return ("down0a_conv", "down1a_conv") if network.light else ("down0a_conv",)
+
+
+def residual_blocks(network: Network, stage: int) -> int:
+    """Each has two convolutions. The full network has those of nnU-Net's residual presets."""
+    return 1 if network.light else (1, 3, 4, 6)[min(stage, 3)]
 
 
 def inputs_of(image: Tensor, covariates: Tensor) -> Tensor:
@@ -39,6 +56,7 @@ def unet(
     precision: str = "float32",
     seed: int = 0,
     covariates: int = 0,
+    stretch: Sequence[Stretch] = (),
 ) -> keras.Model:
     """With `covariates`, the size of a second input, the model takes `(image, covariates)`.
 
@@ -67,11 +85,26 @@ def unet(
     def activate(x: Tensor, name: str) -> Tensor:
         return NormActivation(name=f"{name}_norm", dtype=precision)(x)
 
-    def blocks(
-        x: Tensor, stage: int, kernel: Sequence[int], stride: Sequence[int], name: str
-    ) -> Tensor:
+    def block(x: Tensor, stage: int, name: str) -> Tensor:
+        return activate(convolve(x, stage, kernels[stage], _UNIT, name), name)
+
+    def encode(x: Tensor, stage: int, kernel: Sequence[int], stride: Sequence[int]) -> Tensor:
+        name = f"down{stage}"
         x = activate(convolve(x, stage, kernel, stride, f"{name}a"), f"{name}a")
-        x = activate(convolve(x, stage, kernels[stage], _UNIT, f"{name}b"), f"{name}b")
+        if not network.residual:
+            return condition(block(x, stage, f"{name}b"), name)
+        for number in range(residual_blocks(network, stage)):
+            own = f"{name}_residual{number}"
+            change = convolve(block(x, stage, f"{own}a"), stage, kernels[stage], _UNIT, f"{own}b")
+            x = activate(keras.layers.Add(name=f"{own}_join", dtype=precision)([x, change]), own)
+        return condition(x, name)
+
+    def decode(x: Tensor, stage: int) -> Tensor:
+        name = f"up{stage}"
+        if network.light and stage == 0:
+            return condition(activate(x, name), name)
+        for part in "b" if network.residual else "ab":
+            x = block(x, stage, name + part)
         return condition(x, name)
 
     def condition(x: Tensor, name: str) -> Tensor:
@@ -79,7 +112,9 @@ def unet(
 
     image = keras.Input((None, None, None, channels), name="image")
     row = keras.Input((covariates,), name="covariates")
-    x = PadToMultiple(total_stride(network), name="pad", dtype=precision)(image)
+    rows = [(one.channel, one.centre, one.width) for one in stretch]
+    x = StretchContrast(rows, name="stretch", dtype="float32")(image) if rows else image
+    x = PadToMultiple(total_stride(network), name="pad", dtype=precision)(x)
     skips = []
     for stage, (kernel, stride) in enumerate(zip(kernels, network.strides, strict=True)):
         if network.light and stage == 0:
@@ -88,7 +123,7 @@ def unet(
         if network.light and stage == 1:
             # It sees every voxel of the coarse cells that it spans.
             kernel = as_shape(np.multiply(kernel, stride))
-        x = blocks(x, stage, kernel, stride, f"down{stage}")
+        x = encode(x, stage, kernel, stride)
         skips.append(x)
     join = keras.layers.Add if network.light else keras.layers.Concatenate
     for stage in reversed(range(len(skips) - 1)):
@@ -96,11 +131,7 @@ def unet(
         x = keras.layers.Conv3DTranspose(
             widths[stage], stride, stride, use_bias=False, **common(f"up{stage}_expand")
         )(x)
-        x = join(name=f"up{stage}_join", dtype=precision)([x, skips[stage]])
-        if network.light and stage == 0:
-            x = condition(activate(x, "up0"), "up0")
-        else:
-            x = blocks(x, stage, kernels[stage], _UNIT, f"up{stage}")
+        x = decode(join(name=f"up{stage}_join", dtype=precision)([x, skips[stage]]), stage)
     x = keras.layers.Conv3D(outputs, 1, **common("head", _HEAD_VARIANCE))(x)
     # On the logits too: through the head alone, a label that a covariate decides is slow to learn.
     x = condition(x, "head")

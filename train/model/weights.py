@@ -10,6 +10,7 @@ from prep.findings import UsageError, sizes_text
 from prep.plan import Network
 from train.config.covariates import width_of
 from train.config.run_folder import RunConfig
+from train.config.settings import Stretch
 from train.model.unet import CONDITION, image_layers, unet
 
 _HEAD = "head/"
@@ -24,6 +25,7 @@ class Blueprint(NamedTuple):
     precision: str
     seed: int
     covariates: int
+    stretch: tuple[Stretch, ...]
 
     def build(self) -> keras.Model:
         return unet(*self)
@@ -32,7 +34,9 @@ class Blueprint(NamedTuple):
 def blueprint_of(config: RunConfig, precision: str) -> Blueprint:
     channels, outputs = len(config.plan.channels), len(config.targets.output_names)
     settings, covariates = config.settings, width_of(config.encoding)
-    return Blueprint(settings.network, channels, outputs, precision, settings.seed, covariates)
+    return Blueprint(
+        settings.network, channels, outputs, precision, settings.seed, covariates, settings.stretch
+    )
 
 
 def model_of(config: RunConfig, precision: str) -> keras.Model:
@@ -90,11 +94,16 @@ def transferred(
         [channel.name.lower() for channel in one.plan.channels] for one in (config, old_config)
     )
     # As many channels under wholly other names are taken in order.
-    if len(names) != len(old_names) or set(names) & set(old_names):
-        for name in (f"{layer}/kernel" for layer in image_layers(config.settings.network)):
-            # An unknown channel starts as the mean of the known ones, so edges are still found.
-            start = np.repeat(old[name].mean(axis=3, keepdims=True), len(names), axis=3)
-            weights[name] = _matched(start, names, old[name], old_names, axis=3)
+    if len(names) == len(old_names) and not set(names) & set(old_names):
+        names = old_names
+    inputs, old_inputs = (
+        [*own, *(f"{own[stretch.channel]}/stretch" for stretch in one.settings.stretch)]
+        for own, one in ((names, config), (old_names, old_config))
+    )
+    for name in (f"{layer}/kernel" for layer in image_layers(config.settings.network)):
+        # An unknown channel starts as the mean of the known ones, so edges are still found.
+        start = np.repeat(old[name].mean(axis=3, keepdims=True), len(inputs), axis=3)
+        weights[name] = _matched(start, inputs, old[name], old_inputs, axis=3)
     for name in (name for name in fresh if name.startswith(_HEAD)):
         weights[name] = _matched(
             fresh[name],

@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 
 from prep.plan import StrictStruct
-from train.score.run_lengths import runs_of
+from prep.voxels.run_lengths import runs_of
+from train.config.run_folder import RunConfig
 
 
 class Rule(StrictStruct, frozen=True):
@@ -23,6 +24,12 @@ class Rule(StrictStruct, frozen=True):
         """For each component, whether it becomes background."""
         largest = volumes_ml.max(initial=0) if self.keep_largest else 0
         return volumes_ml < max(largest, self.least_ml)
+
+
+def rules_of(configs: Sequence[RunConfig]) -> dict[int, Rule]:
+    """What all of these runs decided from their training masks."""
+    values = set.intersection(*(set(config.settings.keep_largest) for config in configs))
+    return dict.fromkeys(sorted(values), Rule(keep_largest=True))
 
 
 def cleaned(

@@ -15,7 +15,7 @@ from prep.storage import Path, Storage, check_version, read_json
 from train.config.covariates import Row, columns_of, covariate_warnings
 from train.config.run_folder import FORMAT_VERSION, RunConfig, read_config, read_weights
 from train.config.targets import Targets
-from train.predict.clean_up import Rule
+from train.predict.clean_up import Rule, rules_of
 
 ENSEMBLE_FILE = "ensemble.json"
 BEFORE_CLEAN_UP_FILE = "validation/metrics-before-clean-up.json"
@@ -67,7 +67,7 @@ def model_paths(model: Path | Sequence[Path]) -> list[str]:
 def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = True) -> Ensemble:
     if not models:
         raise UsageError("no model is given. Name the output of python -m train.")
-    runs, rules = [], []
+    runs, singles, rules = [], [], []
     for model in models:
         path = os.path.join(model, ENSEMBLE_FILE)
         if storage.is_file(path):
@@ -77,8 +77,11 @@ def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = T
             rules.append(listed.clean_up if clean_up else {})
         else:
             runs.append(model)
-            rules.append({})
+            singles.append(model)
     configs = [read_config(storage, run) for run in runs]
+    if singles and (not rules or any(rules)):
+        own = [config for run, config in zip(runs, configs, strict=True) if run in singles]
+        rules.append(rules_of(own) if clean_up else {})
     for run, config in zip(runs[1:], configs[1:], strict=True):
         _require_alike(runs[0], configs[0], run, config)
     if any(one != rules[0] for one in rules):
@@ -88,7 +91,7 @@ def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = T
         )
     if unknown := rules[0].keys() - set(configs[0].targets.values[1:]):
         raise UsageError(
-            f"{ENSEMBLE_FILE} cleans up {first_few(unknown)}, which is no label. Undo that."
+            f"{models[0]} cleans up {first_few(unknown)}, which is no label. Undo that edit."
         )
     weights = tuple(read_weights(storage, run) for run in runs)
     return Ensemble(tuple(runs), tuple(configs), weights, rules[0])

@@ -37,6 +37,7 @@ class Options:
     precision: str = "auto"
     probabilities: bool = False
     overwrite: bool = False
+    whole_scan: bool = False
 
 
 @dataclass
@@ -71,7 +72,9 @@ def predict_source(
         )
         for case in _in_model_order(listed, ensemble.plan)
     ]
-    recipe = repr((ensemble.digest, options.align, options.mirror, options.precision))
+    recipe = repr(
+        (ensemble.digest, options.align, options.mirror, options.precision, options.whole_scan)
+    )
     output = Output(storage, folder, recipe, options.probabilities)
     output.check(cases, overwrite=options.overwrite)
     print(f"Found {counted(len(cases), 'scan')}.", flush=True)
@@ -169,6 +172,8 @@ class _Steps:
             ensemble.weights,
             mirror=options.mirror,
             precision=options.precision,
+            whole_scan=options.whole_scan,
+            clean_up=options.clean_up,
         )
 
 

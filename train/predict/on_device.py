@@ -8,14 +8,13 @@ from functools import partial
 import numpy as np
 
 from prep.scans.grid import as_shape
-from prep.voxels.resample import coarse_axis, linear_neighbours
-from prep.voxels.restore import Restored, background
+from prep.voxels.restore import Restored, background, linear_neighbours
 from train.backend.blend import Blender, Placement
 from train.backend.forward import Forward
 from train.backend.interface import Backend, Tensor
 from train.backend.memory import is_out_of_memory
 from train.config.run_folder import RunConfig
-from train.predict.predictor import Group, Predictor, Task, head_comes_last
+from train.predict.predictor import Predictor, Task, View, head_comes_last
 from train.predict.windows import in_batches, padded, spans
 
 
@@ -26,6 +25,8 @@ def predictor_on(
     *,
     mirror: bool = True,
     precision: str = "auto",
+    whole_scan: bool = False,
+    clean_up: bool = True,
 ) -> Predictor:
     backend, networks = backend.first_devices(1), []
     for config, arrays in zip(configs, weights, strict=True):
@@ -34,13 +35,17 @@ def predictor_on(
         )
         networks[-1].load(arrays)
     if not backend.device.is_gpu:
-        return Predictor(networks)
-    return Predictor(networks, partial(_if_it_fits, Blender(backend)))
+        return Predictor(networks, whole_scan=whole_scan, clean_up=clean_up)
+    return Predictor(
+        networks, partial(_if_it_fits, Blender(backend)), whole_scan=whole_scan, clean_up=clean_up
+    )
 
 
 def _if_it_fits(blender: Blender, task: Task) -> Restored | None:
-    channels = task.channels * (1 if task.side_by_side else len(task.groups))
-    voxels = math.prod(task.image.shape[:3])
+    channels = task.channels * (1 if task.side_by_side else len(task.views))
+    voxels = math.prod(task.views[0].image.shape[:3])
+    if len({view.group.scale for view in task.views}) > 1:
+        return None
     # Programs count the result's voxels in 32 bits.
     if math.prod(task.grid.shape) > 2**30 or not blender.has_room(voxels, channels):
         return None
@@ -53,31 +58,32 @@ def _if_it_fits(blender: Blender, task: Task) -> Restored | None:
 
 
 def predict_on_device(blender: Blender, task: Task) -> Restored:
-    shape, cropped = as_shape(task.image.shape[:3]), task.grid.cropped(task.crop)
+    """For views at one spacing."""
+    shape = as_shape(task.views[0].image.shape[:3])
     volumes = [
-        blender.blend(_answers(blender, group, task), shape, side_by_side=task.side_by_side)
-        for group in task.groups
+        blender.blend(_answers(blender, view, task), shape, side_by_side=task.side_by_side)
+        for view in task.views
     ]
     # A linear function is known by what it does to zero and to each channel alone.
     (bias,) = task.scores_of(np.zeros((1, task.channels), np.float32))
     matrix = task.scores_of(np.eye(task.channels, dtype=np.float32)) - bias
     matrix = matrix if task.side_by_side else np.tile(matrix, (len(volumes), 1))
-    coarse = coarse_axis(cropped.spacing_mm, task.plan.spacing_mm)
-    axes = linear_neighbours(shape, cropped.shape, coarse)
+    axes = list(map(linear_neighbours, task.views[0].weights))
     classes, shares = blender.classes(
         volumes, shape, axes, matrix, bias, probabilities=bool(task.probabilities)
     )
-    restored = background(task.grid, task.probabilities)
-    restored.classes[task.crop] = classes
+    restored = background(task.grid, task.box, task.probabilities)
+    restored.classes[task.box] = classes
     if restored.probabilities is not None:
-        restored.probabilities[task.crop] = shares
+        restored.probabilities[task.box] = shares
     return restored
 
 
 def _answers(
-    blender: Blender, group: Group, task: Task
+    blender: Blender, view: View, task: Task
 ) -> Iterator[tuple[list[Tensor], list[Placement]]]:
-    image, scan = padded(task.image, group.patch)
+    group = view.group
+    image, scan = padded(view.image, group.patch)
     windows = list(itertools.product(*map(spans, image.shape[:3], group.patch)))
     size = group.windows_per_batch
 

@@ -96,10 +96,13 @@ class Output:
     def write_tables(
         self, volumes: Mapping[str, Volumes], targets: Targets, findings: Sequence[Finding]
     ) -> None:
+        structures = [(one.value, one.name, {one.value}) for one in targets.labels[1:]]
+        regions = [(None, name, set(values)) for name, values in targets.regions.items()]
+        labels = [one[1:] for one in structures]
         rows = [
-            (case, label.value, label.name, float(f"{found.get(label.value, 0):.7g}"))
+            (case, value, name, float(f"{sum(found.get(one, 0) for one in values):.7g}"))
             for case, found in sorted(volumes.items())
-            for label in targets.labels[1:]
+            for value, name, values in (*structures, *(r for r in regions if r[1:] not in labels))
         ]
         for name, content in (
             (VOLUMES_FILE, csv_text([("case", "label", "name", "volume_ml"), *rows])),

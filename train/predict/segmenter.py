@@ -72,6 +72,7 @@ class Segmenter:
         mirror: bool = True,
         clean_up: bool = True,
         precision: str = "auto",
+        whole_scan: bool = False,
     ) -> None:
         if precision not in PRECISIONS:
             raise UsageError(f"precision is {precision!r}. Use one of {', '.join(PRECISIONS)}.")
@@ -81,7 +82,13 @@ class Segmenter:
 
         with explained_if_out_of_memory(LOWER_FOR_PREDICTION):
             self._predictor = predictor_on(
-                backend, ensemble.configs, ensemble.weights, mirror=mirror, precision=precision
+                backend,
+                ensemble.configs,
+                ensemble.weights,
+                mirror=mirror,
+                precision=precision,
+                whole_scan=whole_scan,
+                clean_up=clean_up,
             )
 
     @property

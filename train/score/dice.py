@@ -33,13 +33,21 @@ class Mean(msgspec.Struct, frozen=True):
 
 
 class Scores(msgspec.Struct, frozen=True):
-    """`held_out` is the size of the fold, of which `cases` were scored."""
+    """`held_out` is the size of the fold, of which `cases` were scored.
+
+    `mean_dice` is the mean of the regions' means or, with no regions, of the labels'.
+    """
 
     mean_dice: float | None
     labels: dict[int, Mean]
     regions: dict[str, Mean]
     held_out: int
     cases: tuple[CaseScores, ...]
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def structures(self) -> list[Mean]:
+        return list((self.regions or self.labels).values())
 
 
 def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
@@ -73,11 +81,14 @@ def score_case(case: str, confusion: np.ndarray, targets: Targets) -> CaseScores
     )
 
 
-def score_record(record: Record, predicted: np.ndarray, targets: Targets) -> CaseScores:
+def record_confusion(record: Record, predicted: np.ndarray, targets: Targets) -> np.ndarray:
     """`predicted` holds classes on the record's source grid."""
     truth = targets.class_table[record.source_label()]
-    confusion = confusion_matrix(truth, row_major(predicted), len(targets.labels))
-    return score_case(record.case_id, confusion, targets)
+    return confusion_matrix(truth, row_major(predicted), len(targets.labels))
+
+
+def score_record(record: Record, predicted: np.ndarray, targets: Targets) -> CaseScores:
+    return score_case(record.case_id, record_confusion(record, predicted, targets), targets)
 
 
 def summarise(cases: Sequence[CaseScores], targets: Targets, held_out: int) -> Scores:
@@ -88,7 +99,7 @@ def summarise(cases: Sequence[CaseScores], targets: Targets, held_out: int) -> S
     regions = {
         name: _mean(name, [case.region_dice[name] for case in cases]) for name in targets.regions
     }
-    overall = _mean("", [mean.mean_dice for mean in labels.values()]).mean_dice
+    overall = _mean("", [mean.mean_dice for mean in (regions or labels).values()]).mean_dice
     return Scores(
         overall, labels, regions, held_out, tuple(sorted(cases, key=lambda case: case.case))
     )

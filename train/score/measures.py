@@ -8,7 +8,7 @@ import numpy as np
 
 from prep.scans.grid import Grid
 from prep.structures.masks import Mask
-from train.score.run_lengths import runs_of
+from prep.voxels.run_lengths import runs_of
 from train.score.surfaces import borders_of, compare_surfaces
 
 # The scores that have a mean, with their titles.

@@ -17,7 +17,7 @@ from surface_distance import lookup_tables
 
 from prep import machine
 from prep.scans.grid import Grid, Shape, as_shape
-from train.score.run_lengths import padded
+from prep.voxels.run_lengths import padded
 
 _CORNERS = list(itertools.product((0, 1), repeat=3))
 _areas = lru_cache(maxsize=8)(lookup_tables.create_table_neighbour_code_to_surface_area)

@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from prep.findings import sizes_text
-from prep.limits import record_bytes
+from prep.findings import BadCase, UsageError, first_few, sizes_text
+from prep.limits import check_size, record_bytes
 from prep.plan import Plan
+from prep.scans.grid import Spacing
 from train.backend.device import Device
 from train.config.run_folder import RunConfig
 from train.config.settings import (
@@ -18,10 +19,15 @@ from train.config.settings import (
     Settled,
     Strength,
 )
-from train.config.targets import targets_of
+from train.config.targets import Targets, targets_of
 from train.inputs.pool import default_pool_mb
+from train.sizing.anatomy import Anatomy
 from train.sizing.budget import Allotment, allot
-from train.sizing.sizes import Size, Sizer, usual_limits
+from train.sizing.contrast import stretches
+from train.sizing.notes import GIVEN, size_notes, stretch_note
+from train.sizing.pairs import mirror_pairs
+from train.sizing.sizes import Sizer, usual_limits
+from train.sizing.views import Viewer
 
 _RATES = {"muon": 7e-3, "adamw": 3e-3}
 _FINE_TUNING_SHARE = 1 / 3
@@ -34,7 +40,7 @@ _PATCHES_FOR_LIGHT, _PATCHES_FOR_FULL = 15, 100
 # The steps that it takes to learn the mirror images other than left to right.
 _STEPS_FOR_ALL_MIRRORS = 10_000
 _SHORT_RUN_FOREGROUND_SHARE = 2 / 3
-_GIVEN = "as given"
+_ON_REGION_SHARE = 0.9
 
 
 class Timer(NamedTuple):
@@ -51,6 +57,7 @@ def settle(
     init: RunConfig | None = None,
     *,
     cases: int,
+    anatomy: Anatomy | None = None,
     timer: Timer | None = None,
 ) -> tuple[Settled, list[str]]:
     """Returns the settings, and a line for each choice with its reason.
@@ -58,14 +65,16 @@ def settle(
     `cases` is the number to train on. A run of given steps needs no `timer`.
     """
     outputs = len(targets_of(plan, requested.ignore_label, requested.regions).output_names)
-    pool_mb = requested.pool_mb or default_pool_mb()
+    pool_mb = requested.pool_mb or default_pool_mb(on_cpu=not device.is_gpu)
     pooled = min(
         pool_mb * 10**6, cases * record_bytes(plan.cohort.median_shape, len(plan.channels))
     )
     memory_bytes = device.memory_bytes - (0 if device.is_gpu else pooled // device.count)
-    sizer = Sizer(
-        requested, plan, device, memory_bytes, outputs, init.settings.network if init else None
-    )
+    if requested.spacing:
+        _require_room_for(requested.spacing, plan)
+    if requested.coarse_spacing not in (None, "none"):
+        _require_room_for(requested.coarse_spacing, plan)
+    sizer = Sizer(requested, Viewer(plan, anatomy), device, memory_bytes, outputs, init)
     if steps := requested.steps or sum(requested.pace or ()):
         # Nothing is timed, so that one seed gives one result.
         allotted = Allotment(sizer, sizer.size(usual_limits(device)), steps, requested.minutes)
@@ -77,16 +86,40 @@ def settle(
     return _settled(allotted, cases, pool_mb)
 
 
+def _require_room_for(spacing: Spacing, plan: Plan) -> None:
+    shape, subject = (
+        Viewer(plan, None).scan(spacing),
+        f"at {sizes_text(spacing)} mm a scan would be",
+    )
+    try:
+        check_size(shape, len(plan.channels), subject, "Give a coarser spacing, in mm.", "")
+    except BadCase as error:
+        raise UsageError(str(error)) from None
+
+
+def _check_labels(requested: Requested, targets: Targets) -> None:
+    paired = [value for pair in requested.mirror_pairs or () for value in pair]
+    for name, values in (("keep_largest", requested.keep_largest or ()), ("mirror_pairs", paired)):
+        if unknown := set(values) - set(targets.values[1:]):
+            raise UsageError(
+                f"{name} has {first_few(unknown)}, but the labels to learn are "
+                f"{first_few(targets.values[1:])}."
+            )
+    if paired and (targets.regions or len(set(paired)) < len(paired)):
+        raise UsageError("mirror_pairs may name a label only once, and cannot go with regions.")
+
+
 def _settled(allotted: Allotment, cases: int, pool_mb: int) -> tuple[Settled, list[str]]:
-    sizer, (patch, batch_size, network, _) = allotted.sizer, allotted.size
-    requested, plan, init = sizer.requested, sizer.plan, sizer.inherited
+    sizer, size = allotted.sizer, allotted.size
+    requested, plan, init = sizer.requested, sizer.plan, sizer.init
+    patch, batch_size, network = size.shape
     targets = targets_of(plan, requested.ignore_label, requested.regions)
     sizer.require_room(allotted.size)
-    notes = _size_notes(allotted)
+    notes = size_notes(allotted)
 
     def choose(name: str, value: Any, reason: str, show: Callable[[Any], str] = str) -> Any:
         if (given := getattr(requested, name)) is not None:
-            value, reason = given, _GIVEN
+            value, reason = given, GIVEN
         notes.append(f"{name.replace('_', ' ').capitalize()}: {show(value)} ({reason})")
         return value
 
@@ -110,7 +143,7 @@ def _settled(allotted: Allotment, cases: int, pool_mb: int) -> tuple[Settled, li
     )
     foreground_share = choose(
         "foreground_share",
-        *_foreground_share(plan, allotted),
+        *_foreground_share(allotted),
         lambda share: f"{share:.0%} of patches",
     )
     deep_supervision = choose(
@@ -119,12 +152,44 @@ def _settled(allotted: Allotment, cases: int, pool_mb: int) -> tuple[Settled, li
         "in a light network it costs time and gains nothing" if network.light else "as in nnU-Net",
         lambda on: "on" if on else "off",
     )
+    names = {label.value: label.name for label in targets.labels[1:]}
+    _check_labels(requested, targets)
+    anatomy, pairs = sizer.viewer.anatomy, requested.mirror_pairs or ()
+    # Axes that the user gives are mirrored as they always were, with no label changed.
+    if anatomy and requested.mirror_pairs is None and requested.mirror_axes is None:
+        pairs = () if 0 in plan.suggested.mirror_axes else mirror_pairs(targets, anatomy)
+    if pairs:
+        shown = ", ".join(f"{names[first]} and {names[second]}" for first, second in pairs)
+        notes.append(f"Mirror pairs: {shown} (they change places in a mirror image)")
     mirror_axes = choose(
         "mirror_axes",
-        *_mirror_axes(plan, allotted.steps, patches_per_case),
+        *_mirror_axes(plan, allotted.steps, patches_per_case, bool(pairs)),
         lambda axes: ", ".join("xyz"[axis] for axis in sorted(set(axes))) or "none",
     )
+    batch_dice = choose("batch_dice", *_batch_dice(allotted), lambda on: "on" if on else "off")
+    keep_largest = choose(
+        "keep_largest",
+        *_keep_largest(anatomy, targets),
+        lambda values: ", ".join(names[value] for value in values) or "no label",
+    )
+    if (stretch := requested.stretch) is None:
+        stretch = stretches(plan, anatomy) if anatomy else ()
+        if init and len(init.plan.channels) == len(plan.channels):
+            stretch = init.settings.stretch  # Its weights expect the inputs that they learnt from.
+    for one in stretch:
+        if one.channel >= len(plan.channels):
+            raise UsageError(
+                f"stretch has channel {one.channel}, but they count from 0 to "
+                f"{len(plan.channels) - 1}."
+            )
+        notes.append(stretch_note(one, plan))
     choices = {
+        "stretch": stretch,
+        "spacing": size.spacing_mm,
+        "coarse_spacing": size.coarse_mm or "none",
+        "batch_dice": batch_dice,
+        "mirror_pairs": pairs,
+        "keep_largest": keep_largest,
         "minutes": allotted.minutes,
         "precision": sizer.device.precision(requested.precision),
         "patch": patch,
@@ -145,60 +210,6 @@ def _settled(allotted: Allotment, cases: int, pool_mb: int) -> tuple[Settled, li
     return Settled(**msgspec.structs.asdict(requested) | choices), notes
 
 
-def _size_notes(allotted: Allotment) -> list[str]:
-    sizer = allotted.sizer
-    requested, suggested = sizer.requested, sizer.plan.suggested
-    size, timed = allotted.size, not (requested.steps or requested.pace)
-    if not timed:
-        budget = f"Budget: {allotted.steps:,} steps ({_GIVEN})"
-    else:
-        why = _GIVEN if requested.minutes else "to suit this device and data; --minutes sets it"
-        minutes = f"{allotted.minutes:g} minute{'' if allotted.minutes == 1 else 's'}"
-        budget = f"Budget: {minutes} ({why}), for roughly {allotted.steps:,} steps"
-        if allotted.passed_over:
-            larger, steps = allotted.passed_over
-            budget += f"; {_difference(size, larger)} would get only {steps:,}"
-
-    def reason(given: object, planned: bool, smaller: str) -> str:
-        if given:
-            return _GIVEN
-        if planned:
-            return "the plan's"
-        if size.cut_for_memory:
-            return f"cut to fit {sizer.memory_bytes / 1e9:.1f} GB"
-        return smaller if timed else "the usual bound on a CPU"
-
-    patch = reason(requested.patch, size.patch == suggested.patch, "cut to get more steps")
-    batch = reason(
-        requested.batch_size,
-        size.batch_size >= suggested.batch_size,
-        "many small steps learn more than a few large ones",
-    )
-    network = reason(
-        requested.network or requested.init or requested.architecture or requested.filters,
-        not size.network.light,
-        "a larger one pays only with far more time",
-    )
-    accumulated = f" × {requested.accumulate} accumulated" if requested.accumulate > 1 else ""
-    return [
-        budget,
-        f"Patch: {sizes_text(size.patch)} ({patch})",
-        f"Batch: {size.batch_size}{accumulated} ({batch})",
-        f"Network: {'light' if size.network.light else 'full'}, {len(size.network.strides)} "
-        f"stages from {size.network.filters} filters ({network})",
-    ]
-
-
-def _difference(size: Size, larger: Size) -> str:
-    if size.network.light != larger.network.light:
-        return "the full network"
-    if size.patch != larger.patch:
-        return f"a patch of {sizes_text(larger.patch)}"
-    if size.batch_size != larger.batch_size:
-        return f"a batch of {larger.batch_size}"
-    return f"{larger.network.filters} filters"
-
-
 def _strength(steps: int, patches_per_case: float) -> tuple[Strength, str]:
     seen = f"about {patches_per_case:,.0f} patches come from each case"
     if steps >= _LONG_RUN_STEPS:
@@ -210,18 +221,43 @@ def _strength(steps: int, patches_per_case: float) -> tuple[Strength, str]:
     return "none", f"{seen}, so shifts and mirroring are enough"
 
 
-def _foreground_share(plan: Plan, allotted: Allotment) -> tuple[float, str]:
-    if allotted.steps < _LONG_RUN_STEPS and math.prod(plan.cohort.median_shape) > 8 * math.prod(
-        allotted.size.patch
-    ):
+def _foreground_share(allotted: Allotment) -> tuple[float, str]:
+    size, scan = allotted.size, allotted.sizer.viewer.scan(allotted.size.spacing_mm)
+    if size.coarse_mm:
+        return _ON_REGION_SHARE, "the coarse view rules out the rest of a scan"
+    if allotted.steps < _LONG_RUN_STEPS and math.prod(scan) > 8 * math.prod(size.patch):
         return _SHORT_RUN_FOREGROUND_SHARE, "a short run would seldom meet the target by chance"
     return USUAL_FOREGROUND_SHARE, "as in nnU-Net"
 
 
+def _batch_dice(allotted: Allotment) -> tuple[bool, str]:
+    size, sizer = allotted.size, allotted.sizer
+    if size.batch_size < 2 * sizer.device.count:
+        return False, "a device has one patch at a time"
+    if (
+        4 * math.prod(size.patch) < math.prod(sizer.viewer.scan(size.spacing_mm))
+        and not size.coarse_mm
+    ):
+        return True, "many patches lack a label"
+    return False, "most patches hold the labels"
+
+
+def _keep_largest(anatomy: Anatomy | None, targets: Targets) -> tuple[tuple[int, ...], str]:
+    if not anatomy:
+        return (), "no mask was surveyed"
+    # Dropping a piece of such a label would leave a hole in its region.
+    shared = {value for region in targets.regions.values() if len(region) > 1 for value in region}
+    values = tuple(value for value in anatomy.in_one_piece() if value not in shared)
+    masks = f"{anatomy.cases:,} training masks"
+    return values, f"one piece in {masks}" if values else f"{masks} prove none to be one piece"
+
+
 def _mirror_axes(
-    plan: Plan, steps: int, patches_per_case: float
+    plan: Plan, steps: int, patches_per_case: float, has_pairs: bool
 ) -> tuple[tuple[Literal[0, 1, 2], ...], str]:
     allowed = plan.suggested.mirror_axes
+    if has_pairs and 0 not in allowed:
+        return (0,), "the labelled anatomy is symmetric"
     if steps >= 2 * _LONG_RUN_STEPS or allowed in ((), (0,)):
         return allowed, "all that the plan allows"
     if steps >= _STEPS_FOR_ALL_MIRRORS and patches_per_case >= _PATCHES_FOR_FULL:

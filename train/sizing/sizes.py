@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -12,17 +11,17 @@ import numpy as np
 
 from prep.findings import UsageError, sizes_text
 from prep.plan import Network, Plan
-from prep.planning.network import design_network, shrink_patch, total_stride
-from prep.scans.grid import Shape, as_shape
+from prep.planning.network import design_network, total_stride
+from prep.scans.grid import Shape, Spacing, as_shape
 from train.backend.device import Device
 from train.backend.memory import LOWER_FOR_TRAINING
+from train.config.run_folder import RunConfig
 from train.config.settings import Requested
 from train.sizing.cost import step_bytes
+from train.sizing.views import Viewer, shrunk
 
 _USABLE_MEMORY = 0.8
-
-# Each is a search of some milliseconds, and choosing a size asks for the same ones many times.
-_shrunk = lru_cache(256)(shrink_patch)
+_THICK_FOR_2D = 5
 
 
 class SizeLimits(NamedTuple):
@@ -35,7 +34,11 @@ class SizeLimits(NamedTuple):
     patch_voxels: float
     batch_size: float
     filters: float
+    max_filters: float = 128
     light: bool = True
+    residual: bool = False
+    # Whether it takes the plan's spacing and sees whole scans, as nnU-Net does.
+    as_planned: bool = False
 
 
 # Many small steps learn more than a few large ones, so a run grows only once it has many steps.
@@ -43,11 +46,11 @@ SIZE_LIMITS = (
     SizeLimits(0, 32**3, 1, 16),
     SizeLimits(300, 48**3, 1, 16),
     SizeLimits(1_000, 48**3, 2, 16),
-    SizeLimits(1_500, 64**3, 2, 16),
-    SizeLimits(3_000, 96**3, 2, 16),
-    SizeLimits(5_000, math.inf, 2, 16),
-    SizeLimits(15_000, math.inf, 2, math.inf),
-    SizeLimits(50_000, math.inf, math.inf, math.inf, light=False),
+    SizeLimits(4_000, 64**3, 2, 16),
+    SizeLimits(6_000, 96**3, 2, 16),
+    SizeLimits(8_000, math.inf, 2, 16),
+    SizeLimits(15_000, math.inf, 2, math.inf, math.inf),
+    SizeLimits(50_000, math.inf, math.inf, math.inf, math.inf, light=False, as_planned=True),
 )
 
 
@@ -61,6 +64,8 @@ class Size(NamedTuple):
     batch_size: int
     network: Network
     cut_for_memory: bool
+    spacing_mm: Spacing
+    coarse_mm: Spacing | None
 
     @property
     def shape(self) -> tuple[Shape, int, Network]:
@@ -68,37 +73,46 @@ class Size(NamedTuple):
         return self.patch, self.batch_size, self.network
 
 
-def network_for(plan: Plan, patch: Sequence[int]) -> Network:
-    """The plan's network, with its stages laid out anew if the patch is another."""
-    network = plan.suggested.network
-    if tuple(patch) == plan.suggested.patch:
+def network_for(plan: Plan, patch: Sequence[int], spacing_mm: Spacing | None = None) -> Network:
+    """The plan's network, with its stages laid out anew for another patch or spacing."""
+    network, spacing_mm = plan.suggested.network, spacing_mm or plan.spacing_mm
+    if (tuple(patch), spacing_mm) == (plan.suggested.patch, plan.spacing_mm):
         return network
-    stages = design_network(patch, plan.spacing_mm)
+    stages = design_network(patch, spacing_mm)
     return msgspec.structs.replace(network, strides=stages.strides, kernels=stages.kernels)
 
 
 @dataclass(frozen=True)
 class Sizer:
-    """What the user gave stands whatever the limits. `inherited` is the network of `--init`."""
+    """What the user gave stands whatever the limits. `init` is the run to fine-tune."""
 
     requested: Requested
-    plan: Plan
+    viewer: Viewer
     device: Device
     # What the device has left for the step.
     memory_bytes: int
     outputs: int
-    inherited: Network | None
+    init: RunConfig | None
+
+    @property
+    def plan(self) -> Plan:
+        return self.viewer.plan
 
     def size(self, limits: SizeLimits) -> Size:
         requested, plan, replicas = self.requested, self.plan, self.device.count
-        patch = requested.patch or plan.suggested.patch
-        if not requested.patch and math.prod(patch) > limits.patch_voxels:
-            patch = _shrunk(patch, plan.spacing_mm, int(limits.patch_voxels))
-            if given := self.inherited or requested.network:
-                # Padding would be wasted work, and a last stage of one voxel normalises to nothing.
-                stride = np.array(total_stride(given))
-                whole = np.maximum(2, patch // stride) * stride
-                patch = as_shape(np.minimum(whole, plan.suggested.patch))
+        voxels = min(limits.patch_voxels, math.prod(plan.suggested.patch))
+        spacing = self._spacing(limits, voxels)
+        patch = self._patch(spacing, voxels, on_region=True)
+        on_region = self._coarse(limits, spacing, patch) is not None
+        if not on_region:
+            patch = self._patch(spacing, voxels, on_region=False)
+
+        def sized(patch: Shape, batch_size: int, cut: bool) -> Size:
+            coarse = self._coarse(limits, spacing, patch) if on_region else None
+            return Size(
+                patch, batch_size, self._network(limits, patch, spacing), cut, spacing, coarse
+            )
+
         wanted = min(plan.suggested.batch_size, limits.batch_size)
         batch_size = requested.batch_size or math.ceil(wanted / replicas) * replicas
         if batch_size % replicas:
@@ -106,15 +120,15 @@ class Sizer:
                 f"a batch of {batch_size} does not divide among {replicas} devices. Use a "
                 f"multiple of {replicas}."
             )
-        size = Size(patch, batch_size, self._network(limits, patch), False)
+        size = sized(patch, batch_size, False)
         while self._bytes(size) > _USABLE_MEMORY * self.memory_bytes:
             if not requested.batch_size and batch_size > max(2, replicas):
                 batch_size -= replicas
             elif not requested.patch and math.prod(patch) > 16**3:
-                patch = _shrunk(patch, plan.spacing_mm, int(0.8 * math.prod(patch)))
+                patch = shrunk(patch, spacing, int(0.8 * math.prod(patch)))
             else:
                 break
-            size = Size(patch, batch_size, self._network(limits, patch), True)
+            size = sized(patch, batch_size, True)
         return size
 
     def too_small_for(self, size: Size) -> "Sizer":
@@ -141,21 +155,68 @@ class Sizer:
             self.device.precision(self.requested.precision),
         )
 
-    def _network(self, limits: SizeLimits, patch: Shape) -> Network:
-        requested = self.requested
-        given = self.inherited or requested.network
-        network = given or network_for(self.plan, patch)
-        filters = network.filters if given else int(min(network.filters, limits.filters))
-        # With two stages, a light network sees too little around each voxel.
-        light = network.light if given else limits.light and len(network.strides) > 2
-        if requested.architecture:
-            light = requested.architecture == "light"
+    def _spacing(self, limits: SizeLimits, voxels: float) -> Spacing:
+        requested, plan, init = self.requested, self.plan, self.init
+        if requested.spacing:
+            return requested.spacing
+        if init and init.plan.spacing_mm == plan.spacing_mm:
+            return init.scale.spacing_mm
+        # A patch or a network that the user gives counts in the plan's voxels.
+        if requested.patch or requested.network or limits.as_planned:
+            return plan.spacing_mm
+        return self.viewer.spacing(voxels)
+
+    def _patch(self, spacing: Spacing, voxels: float, *, on_region: bool) -> Shape:
+        requested, plan = self.requested, self.plan
+        if requested.patch:
+            return requested.patch
+        if on_region or spacing != plan.spacing_mm:
+            patch, most = self.viewer.patch(spacing, voxels, on_region=on_region), None
+        elif math.prod(most := plan.suggested.patch) <= voxels:
+            return most
+        else:
+            patch = shrunk(most, spacing, int(voxels))
+        if given := self.init.settings.network if self.init else requested.network:
+            # Padding would be wasted work, and a last stage of one voxel normalises to nothing.
+            stride = np.array(total_stride(given))
+            whole = np.maximum(2, patch // stride) * stride
+            patch = as_shape(np.minimum(whole, most or whole))
+        return patch
+
+    def _coarse(self, limits: SizeLimits, spacing: Spacing, patch: Shape) -> Spacing | None:
+        if given := self.requested.coarse_spacing:
+            return None if given == "none" else given
+        return None if limits.as_planned else self.viewer.coarse_spacing(spacing, patch)
+
+    def _network(self, limits: SizeLimits, patch: Shape, spacing: Spacing) -> Network:
+        requested, inherited = self.requested, self.init and self.init.settings.network
+        network = inherited or requested.network or self._own_network(limits, patch, spacing)
+        light = requested.architecture == "light" if requested.architecture else network.light
         network = msgspec.structs.replace(
-            network, filters=requested.filters or filters, light=light and len(network.strides) > 1
+            network,
+            filters=requested.filters or network.filters,
+            light=light and len(network.strides) > 1,
+            residual=network.residual if requested.residual is None else requested.residual,
         )
-        if self.inherited and not self.inherited == network == (requested.network or network):
+        if inherited and not inherited == network == (requested.network or network):
             raise UsageError(
-                f"--init fixes the network, with {self.inherited.filters} filters. Leave out "
-                "--filters, --architecture and network."
+                f"--init fixes the network, with {inherited.filters} filters. Leave out "
+                "--filters, --architecture, --residual and network."
             )
         return network
+
+    def _own_network(self, limits: SizeLimits, patch: Shape, spacing: Spacing) -> Network:
+        stages = list(patch)
+        thick = max(spacing) >= _THICK_FOR_2D * min(spacing) and not limits.as_planned
+        if (self.requested.dimensions or (2 if thick else 3)) == 2:
+            # Of equally coarse axes, the last: slices are usually axial.
+            stages[2 - int(np.argmax(spacing[::-1]))] = 1
+        network = network_for(self.plan, stages, spacing)
+        return msgspec.structs.replace(
+            network,
+            filters=int(min(network.filters, limits.filters)),
+            max_filters=int(min(network.max_filters, limits.max_filters)),
+            # With two stages, a light network sees too little around each voxel.
+            light=limits.light and len(network.strides) > 2,
+            residual=network.residual or limits.residual,
+        )

@@ -1,5 +1,6 @@
 """The choices that a run makes by the clock. They are made once, and saved in config.json."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +10,15 @@ import numpy as np
 
 from train.backend.device import Device
 from train.backend.step import Trainer
+from train.config.run_folder import RunConfig
 from train.config.settings import Settled
 
 # Saving, and leaving the interpreter.
 _CLOSING_SECONDS = 2.0
 _MOST_FOR_VALIDATION = 1 / 3
 _MOST_CHECKS, _MOST_PATCHES = 20, 16
-_TOLERANCE = 1.05
+# As shares of the budget: how late a run may end, and how late it may begin to score a case.
+_TOLERANCE, _LATEST_CASE = 1.05, 1.035
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -67,6 +70,13 @@ def reserve_validation(
             f"validation needs about {reserve:.0f} s. Training is cut to the least possible."
         )
     return settings, reserve, notes
+
+
+def validation_deadline(config: RunConfig) -> float:
+    """A poor model's coarse view rules out less than was expected, and so scores more slowly."""
+    minutes = config.settings.minutes
+    is_free = minutes and config.requested.validate_cases is None
+    return _LATEST_CASE * 60 * (minutes or 0) if is_free else math.inf
 
 
 def overrun_note(settings: Settled, seconds: float) -> str | None:

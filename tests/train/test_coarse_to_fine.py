@@ -1,0 +1,197 @@
+"""Prediction at a run's own spacing, and within the region that its coarse view finds."""
+
+import itertools
+
+import nibabel
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from scipy import ndimage
+
+import train
+from prep.plan import Label
+from prep.scans.grid import Grid, whole
+from prep.storage import Storage
+from tests.helpers import add_case, convert, read_json, records
+from tests.train.runs import predict, run_train, variant
+from train.backend.forward import Forward
+from train.backend.startup import find_backend
+from train.config.run_folder import read_config
+from train.config.settings import Requested, read_settings
+from train.model.weights import get_weights, model_of
+from train.predict.predictor import Predictor
+
+SHAPE = (60, 50, 40)
+# Not a half, which resampling would meet exactly.
+LEVEL = np.float32(0.4871)
+
+
+class Threshold:
+    """A perfect network for a bright structure on a dark ground. It counts its windows."""
+
+    most_windows, windows = 1, 0
+
+    def __init__(self, base, **settings):
+        labels = (Label(0, "background"), Label(1, "bright"))
+        plan = replace(base.plan, spacing_mm=(1.0, 1.0, 1.0), labels=labels)
+        usual = {
+            "patch": (16, 16, 12),
+            "spacing": None,
+            "coarse_spacing": (4, 4, 4),
+            "keep_largest": (),
+        }
+        self.config = replace(base, plan=plan, settings=replace(base.settings, **usual | settings))
+
+    def __call__(self, windows, covariates):
+        self.windows += len(windows)
+        return np.concatenate([LEVEL - windows, windows - LEVEL], axis=-1).astype(np.float32)
+
+    def head(self, covariates):
+        return np.zeros((4, 2), np.float32), np.zeros(2, np.float32)
+
+
+@pytest.fixture(scope="module")
+def base(run):
+    return read_config(Storage(), str(run))
+
+
+def predicted(networks, mask, grid=None, crop=None, **options):
+    grid = grid or Grid(mask.shape, np.eye(4))
+    image = mask[..., None].astype(np.float16)
+    return Predictor(networks, **options).predict(image, grid, crop or whole(grid.shape), {})
+
+
+def box_at(corner, size=9):
+    mask = np.zeros(SHAPE, np.uint8)
+    mask[tuple(slice(start, start + size) for start in corner)] = 1
+    return mask
+
+
+@given(
+    st.tuples(*(st.integers(0, size - 9) for size in SHAPE)), st.tuples(*[st.integers(20, 90)] * 3)
+)
+def test_the_region_alone_gives_the_whole_scans_mask_on_any_grid(base, corner, scanned):
+    grid = Grid(tuple(np.add(scanned, 3)), np.diag([*np.divide(SHAPE, scanned), 1]))
+    crop, mask = tuple(slice(2, 2 + size) for size in scanned), box_at(corner)
+    skipping, looking = Threshold(base), Threshold(base)
+    ours = predicted([skipping], mask, grid, crop).classes
+    theirs = predicted([looking], mask, grid, crop, whole_scan=True).classes
+    assert ours.any() and np.array_equal(ours, theirs)
+    assert skipping.windows < looking.windows / 5
+
+
+def test_a_tail_too_thin_for_the_coarse_view_is_followed_to_its_end(base):
+    mask = box_at((4, 20, 16))
+    mask[4:58, 24, 20] = 1
+    np.testing.assert_array_equal(predicted([Threshold(base)], mask).classes, mask)
+
+
+def test_a_coarse_view_that_finds_nothing_rules_out_nothing(base):
+    mask = box_at((50, 3, 30), size=1)
+    np.testing.assert_array_equal(predicted([Threshold(base)], mask).classes, mask)
+
+
+def test_whole_scan_finds_what_the_coarse_view_ruled_out(base):
+    mask = box_at((4, 4, 4)) | box_at((55, 45, 35), size=1)
+    assert predicted([Threshold(base)], mask).classes.sum() == mask.sum() - 1
+    np.testing.assert_array_equal(predicted([Threshold(base)], mask, whole_scan=True).classes, mask)
+
+
+def test_runs_at_different_spacings_are_one_ensemble(base):
+    mask = box_at((20, 12, 24), size=12)
+    networks = [Threshold(base), Threshold(base, spacing=(2, 2, 2), coarse_spacing=(5, 5, 5))]
+    np.testing.assert_array_equal(predicted(networks, mask).classes, mask)
+    assert all(network.windows for network in networks)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A real run at twice the plan's spacing, with a coarse view, on scans stored right to left."""
+    folder, rows = tmp_path_factory.mktemp("coarse"), []
+    for seed in range(10):
+        random = np.random.default_rng(seed)
+        mask = box_at(random.integers(2, 26, 3), size=12)
+        image = (random.integers(20, 80, SHAPE) + 150 * mask).astype(np.int16)
+        rows.append(add_case(folder, f"c{seed}", image, mask, np.diag([-1, 1, 1, 1])))
+    assert convert(rows, folder / "data") == 0
+    flags = "--spacing 2,2,2 --coarse-spacing 4,4,4 --patch 14,12,10 --filters 4 --steps 250"
+    assert run_train(folder / "data", folder / "run", *flags.split(), "--learning-rate", 0.01) == 0
+    return folder
+
+
+def dice(first, second):
+    return 2 * np.sum((first > 0) & (second > 0)) / (np.sum(first > 0) + np.sum(second > 0))
+
+
+def test_predict_follows_the_models_spacing_and_gives_validations_score(trained, tmp_path):
+    scores = read_json(trained / "run/validation/metrics.json")
+    assert scores["mean_dice"] > 0.8 and not scores["warnings"]
+    case = scores["cases"][0]
+    assert predict(trained / "run", trained / f"{case['case']}.nii.gz", tmp_path) == 0
+    found, truth = (
+        np.asarray(nibabel.load(path).dataobj)
+        for path in (tmp_path / f"{case['case']}.nii.gz", trained / f"{case['case']}_mask.nii.gz")
+    )
+    assert dice(found, truth) == pytest.approx(case["dice"]["1"], abs=1e-6)
+
+
+def test_load_model_still_takes_the_voxels_of_records(trained):
+    record = records(trained / "data")["c0"]
+    corner = np.maximum(0, np.argwhere(record.label).min(axis=0) - 5)
+    box = tuple(map(slice, corner, corner + np.array([28, 24, 20])))
+    logits = train.load_model(trained / "run")(record.image[box][None].astype(np.float32))
+    assert dice(np.argmax(logits[0], axis=-1), record.label[box]) > 0.8
+
+
+def test_an_export_takes_the_plans_spacing_and_states_the_coarse_view(trained, tmp_path):
+    train.export_model(trained / "run", tmp_path, onnx=False)
+    plan = read_json(tmp_path / "plan.json")
+    assert (plan["spacing_mm"], plan["suggested"]["patch"]) == ([1, 1, 1], [28, 24, 20])
+    card = (tmp_path / "model-card.md").read_text()
+    assert "is resampled to 2 × 2 × 2 mm" in card and "on the scan at\n2 × 2 × 2 mm" in card
+
+
+def test_a_mirrored_copy_has_its_left_and_right_swapped_back(base):
+    labels = tuple(Label(value, str(value)) for value in range(3))
+    settings = replace(base.settings, mirror_axes=(0,), mirror_pairs=((1, 2),))
+    config = replace(base, plan=replace(base.plan, labels=labels), settings=settings)
+    forward = Forward(config, find_backend().first_devices(1), "float32", mirror=True)
+    forward.load(get_weights(model_of(config, "float32")))
+    window = np.random.default_rng(0).normal(size=(1, *settings.patch, 2)).astype(np.float16)
+    plain, mirrored = (np.asarray(forward(one.copy(), {})) for one in (window, window[:, ::-1]))
+    np.testing.assert_allclose(mirrored, plain[:, ::-1][..., [0, 2, 1]], atol=1e-5)
+    assert np.abs(plain[..., 1] - plain[..., 2]).mean() > 0.01
+
+
+def test_a_single_run_keeps_the_largest_component_unless_told_not_to(trained, tmp_path):
+    assert read_json(trained / "run/config.json")["settings"]["keep_largest"] == [1]
+    mask = box_at((4, 4, 4), 14) | box_at((36, 30, 22), 12)
+    image = (np.random.default_rng(0).integers(20, 80, SHAPE) + 150 * mask).astype(np.int16)
+    scan = nibabel.Nifti1Image(image, np.eye(4))
+    cleaned, kept = (
+        np.asarray(train.Segmenter(trained / "run", **options)(scan).dataobj)
+        for options in ({}, {"clean_up": False})
+    )
+    assert ndimage.label(cleaned, np.ones((3, 3, 3)))[1] == 1
+    assert dice(kept, mask) > 0.75 and kept[:20].any() and kept[36:].any()
+
+
+def test_a_config_of_format_1_is_read_and_repeated_as_that_release_meant_it(run, tmp_path):
+    def as_released(config):
+        config["format_version"] = 1
+        del config["surveyed"], config["settings"]["network"]["residual"]
+        fields = Requested.__struct_fields__
+        for part, name in itertools.product(
+            ("settings", "requested"), fields[fields.index("spacing") :]
+        ):
+            del config[part][name]
+
+    old = variant(run, tmp_path / "old", as_released)
+    config = read_config(Storage(), str(old))
+    assert config.scale.spacing_mm == config.plan.spacing_mm and config.coarse_scale is None
+    again = read_settings(Storage(), str(old / "config.json"), {})
+    for settings in (config.settings, again):
+        assert (settings.coarse_spacing, settings.batch_dice) == ("none", False)
+        assert settings.keep_largest == settings.mirror_pairs == settings.stretch == ()

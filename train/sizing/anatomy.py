@@ -1,0 +1,161 @@
+"""What some of the training masks say: where the structures lie, and how much detail they need.
+
+It is measured from the records, so it holds for any data set that is converted already, and no
+held-out mask has a say.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from prep.records.record import Record
+from prep.scans.grid import Shape, Spacing, as_spacing, bounding_box
+from prep.voxels.locations import sample_locations
+from prep.voxels.resample import coarse_axis, linear_weights, through
+from prep.voxels.rescale import Scale
+from prep.voxels.run_lengths import runs_of
+from train.config.run_folder import LabelFacts, Surveyed
+from train.config.targets import UNLABELLED, Targets
+
+# As many cases as hold these voxels are read, within these bounds.
+_VOXELS, _FEWEST_CASES, _MOST_CASES = 10**8, 12, 64
+# A round trip is made with blocks of the masks, so that its cost does not grow with the scans.
+_BLOCK_SIDE, _BLOCKS, _FEWEST_BLOCKS = 48, 40, 2
+_BLOCK_RIM = 4
+# A component of so few voxels is a slip of the annotator's hand.
+_SPECK_VOXELS = 10
+# A few cases can show that an organ is one piece, but not that a tumour always is. Organs are known
+# by their volumes, which vary little.
+_CASES_FOR_ORGAN, _CASES_FOR_ANY, _ORGAN_VOLUME_RATIO, _ONE_PIECE_SHARE = 8, 32, 4, 0.9
+
+
+class Found(NamedTuple):
+    """One label in one case."""
+
+    voxels: int
+    pieces: int
+    # Its centre from left to right, in voxels.
+    x: float
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Labels are keyed by value."""
+
+    cases: int
+    stored_mm: Spacing
+    # The median spacing of the scans as they came.
+    scanned_mm: Spacing
+    # The size of a box that holds all structures in nine cases of ten.
+    region_mm: Spacing
+    ignored_share: float
+    # By label, and then by the case's number.
+    found: dict[int, dict[int, Found]]
+    # 1 for the label, 0 for all others, and UNLABELLED.
+    blocks: dict[int, list[np.ndarray]]
+    # Voxels × channels, from all cases.
+    intensities: dict[int, np.ndarray]
+    _trips: dict[Spacing, dict[int, list[float]]] = field(default_factory=dict)
+
+    def round_trips(self, spacing_mm: Spacing) -> dict[int, list[float]]:
+        """The Dice of each block of each label, once taken to that spacing and back."""
+        if spacing_mm not in self._trips:
+            # A finer grid loses nothing.
+            scale = Scale(self.stored_mm, as_spacing(np.maximum(spacing_mm, self.stored_mm)))
+            self._trips[spacing_mm] = {
+                value: [_round_trip(block, scale) for block in own]
+                for value, own in self.blocks.items()
+            }
+        return self._trips[spacing_mm]
+
+    def ceilings(self, spacing_mm: Spacing) -> dict[int, float]:
+        """About the best Dice that a network at that spacing can reach."""
+        return {value: float(np.mean(one)) for value, one in self.round_trips(spacing_mm).items()}
+
+    def in_one_piece(self) -> tuple[int, ...]:
+        """The labels of which any second component in a prediction is almost surely a mistake."""
+
+        def is_one(cases: Collection[Found]) -> bool:
+            small, large = np.percentile([one.voxels for one in cases], [10, 90])
+            single = sum(one.pieces <= 1 for one in cases)
+            if large <= _ORGAN_VOLUME_RATIO * small:
+                return single >= max(_CASES_FOR_ORGAN, _ONE_PIECE_SHARE * len(cases))
+            return single == len(cases) >= _CASES_FOR_ANY
+
+        return tuple(sorted(value for value, cases in self.found.items() if is_one(cases.values())))
+
+    def summary(self, spacing_mm: Spacing) -> Surveyed:
+        labels = {
+            value: LabelFacts(len(self.found[value]), round(ceiling, 3))
+            for value, ceiling in sorted(self.ceilings(spacing_mm).items())
+        }
+        return Surveyed(self.cases, self.region_mm, labels)
+
+
+def cases_to_survey(shapes: Sequence[Shape]) -> int:
+    usual = np.mean([math.prod(shape) for shape in shapes])
+    return int(np.clip(_VOXELS // usual, _FEWEST_CASES, _MOST_CASES))
+
+
+def survey(records: Iterable[Record], targets: Targets, stored_mm: Spacing) -> Anatomy:
+    found: dict[int, dict[int, Found]] = defaultdict(dict)
+    blocks: dict[int, list[np.ndarray]] = defaultdict(list)
+    intensities = defaultdict(list)
+    extents, scanned, ignored = [], [], []
+    most_blocks = max(_FEWEST_BLOCKS, _BLOCKS // (len(targets.labels) - 1))
+    for number, record in enumerate(records):
+        label = structures = record.label
+        if targets.ignore_label is not None:
+            label = targets.class_table[label]
+            structures = label * (label != UNLABELLED)
+            ignored.append(np.mean(label == UNLABELLED))
+        scanned.append(record.source_grid.spacing_mm)
+        if not (box := bounding_box(structures.T)):
+            continue
+        extents.append([side.stop - side.start for side in box[::-1]])
+        runs, locations = runs_of(structures.T[box]), sample_locations(structures)
+        random = np.random.default_rng(number)
+        for own in np.unique(runs.classes):
+            value, part = targets.values[own], runs.of_classes([own])
+            sizes = np.bincount(part.components(), part.lengths)
+            places = locations[locations[:, 0] == own, 1:]
+            pieces = int((sizes > _SPECK_VOXELS).sum())
+            found[value][number] = Found(int(sizes.sum()), pieces, places[:, 0].mean())
+            intensities[value].append(record.image[tuple(places.T)])
+            if len(blocks[value]) < most_blocks:
+                blocks[value].append(_block(label, own, random.choice(places).tolist()))
+    region = np.percentile(extents, 90, axis=0) if extents else np.zeros(3)
+    return Anatomy(
+        len(scanned),
+        stored_mm,
+        as_spacing(np.median(scanned, axis=0).round(4)),
+        as_spacing((region * stored_mm).round(1)),
+        float(np.mean(ignored or 0)),
+        dict(found),
+        dict(blocks),
+        {value: np.concatenate(own, dtype=np.float32) for value, own in intensities.items()},
+    )
+
+
+def _block(label: np.ndarray, own: int, place: Sequence[int]) -> np.ndarray:
+    half = _BLOCK_SIDE // 2
+    part = label[tuple(slice(max(0, middle - half), middle + half) for middle in place)]
+    box = bounding_box(part == own) or ()
+    part = part[
+        tuple(slice(max(0, side.start - _BLOCK_RIM), side.stop + _BLOCK_RIM) for side in box)
+    ]
+    return np.where(part == UNLABELLED, part, part == own)
+
+
+def _round_trip(block: np.ndarray, scale: Scale) -> float:
+    coarser = scale.classes(block, UNLABELLED)
+    if coarser is block:
+        return 1.0
+    weights = linear_weights(coarser.shape, block.shape, coarse_axis(*scale))
+    signs = (coarser == 1).astype(np.float32) - (coarser == 0)
+    back, truth = (through(signs.T, dict(enumerate(weights[::-1]))) > 0).T, block == 1
+    return float(2 * (back & truth).sum() / (truth.sum() + (back & (block != UNLABELLED)).sum()))

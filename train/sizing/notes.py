@@ -1,0 +1,131 @@
+"""The lines in which a run gives its size, each with its reason."""
+
+import math
+import operator
+
+from prep.findings import sizes_text
+from prep.plan import Plan
+from train.config.settings import Stretch
+from train.sizing.budget import Allotment
+from train.sizing.sizes import Size, Sizer
+
+GIVEN = "as given"
+
+
+def size_notes(allotted: Allotment) -> list[str]:
+    sizer = allotted.sizer
+    requested, suggested = sizer.requested, sizer.plan.suggested
+    size, timed = allotted.size, not (requested.steps or requested.pace)
+    if not timed:
+        budget = f"Budget: {allotted.steps:,} steps ({GIVEN})"
+    else:
+        why = GIVEN if requested.minutes else "to suit this device and data; --minutes sets it"
+        minutes = f"{allotted.minutes:g} minute{'' if allotted.minutes == 1 else 's'}"
+        budget = f"Budget: {minutes} ({why}), for roughly {allotted.steps:,} steps"
+        if allotted.passed_over:
+            larger, steps = allotted.passed_over
+            budget += f"; {_difference(size, larger)} would get only {steps:,}"
+
+    def reason(given: object, planned: bool, smaller: str) -> str:
+        if given:
+            return GIVEN
+        if planned:
+            return "the plan's"
+        if size.cut_for_memory:
+            return f"cut to fit {sizer.memory_bytes / 1e9:.1f} GB"
+        return smaller if timed else "the usual bound on a CPU"
+
+    shown = sizer.viewer.region if size.coarse_mm else sizer.viewer.scan
+    holds = all(map(operator.ge, size.patch, shown(size.spacing_mm)))
+    patch = reason(requested.patch, size.patch == suggested.patch, "cut to get more steps")
+    if holds and not requested.patch and size.patch != suggested.patch:
+        patch = f"it holds {'the structures' if size.coarse_mm else 'a usual scan'}"
+    batch = reason(
+        requested.batch_size,
+        size.batch_size >= suggested.batch_size,
+        "many small steps learn more than a few large ones",
+    )
+    network = reason(
+        requested.network or requested.init or requested.architecture or requested.filters,
+        not size.network.light,
+        "a larger one pays only with far more time",
+    )
+    accumulated = f" × {requested.accumulate} accumulated" if requested.accumulate > 1 else ""
+    return [
+        budget,
+        f"Spacing: {sizes_text(size.spacing_mm)} mm ({_spacing_reason(sizer, size)})",
+        _coarse_note(sizer, size),
+        f"Patch: {sizes_text(size.patch)} ({patch})",
+        f"Batch: {size.batch_size}{accumulated} ({batch})",
+        f"Network: {_kind(size)}, {len(size.network.strides)} "
+        f"stages from {size.network.filters} filters ({network})",
+    ]
+
+
+def _difference(size: Size, larger: Size) -> str:
+    if size.network.light != larger.network.light:
+        return "the full network"
+    if size.patch != larger.patch:
+        return f"a patch of {sizes_text(larger.patch)}"
+    if size.batch_size != larger.batch_size:
+        return f"a batch of {larger.batch_size}"
+    return f"{larger.network.filters} filters"
+
+
+def stretch_note(stretch: Stretch, plan: Plan) -> str:
+    channel = plan.channels[stretch.channel]
+    mean, std = (channel.window.mean, channel.window.std) if channel.window else (0, 1)
+    low, high = (mean + std * (stretch.centre + side * stretch.width) for side in (-1, 1))
+    return (
+        f"Contrast: raised in {channel.name} from {low:.3g} to {high:.3g} (the plan's window "
+        "flattens the structures there)"
+    )
+
+
+def _spacing_reason(sizer: Sizer, size: Size) -> str:
+    requested, viewer, plan = sizer.requested, sizer.viewer, sizer.plan
+    if requested.spacing:
+        reasons = [GIVEN]
+    elif size.spacing_mm == plan.spacing_mm:
+        reasons = ["the plan's"]
+    elif sizer.init and size.spacing_mm == sizer.init.scale.spacing_mm:
+        reasons = ["that of --init"]
+    else:
+        reasons = [f"fitted to the budget, from the plan's {sizes_text(plan.spacing_mm)}"]
+    if viewer.anatomy and viewer.anatomy.found:
+        region = viewer.region(size.spacing_mm)
+        covered = math.prod(map(min, size.patch, region)) / math.prod(region)
+        reasons.append(f"a patch covers {covered:.0%} of the box around the structures")
+        value, ceiling = min(
+            viewer.anatomy.ceilings(size.spacing_mm).items(), key=lambda one: one[1]
+        )
+        if ceiling < 1:
+            name = plan.labels[plan.label_values.index(value)].name
+            reasons.append(f"{name} loses most to this grid, and keeps a Dice of {ceiling:.2f}")
+    return "; ".join(reasons)
+
+
+def _coarse_note(sizer: Sizer, size: Size) -> str:
+    viewer, spacing = sizer.viewer, size.spacing_mm
+    if sizer.requested.coarse_spacing:
+        reason = GIVEN
+    elif size.coarse_mm:
+        share = math.prod(viewer.region(spacing)) / math.prod(viewer.scan(spacing))
+        reason = f"the structures lie within {share:.0%} of a scan, and it finds that part"
+    elif not viewer.is_compact(spacing):
+        reason = "structures may lie in most of a scan"
+    else:
+        reason = "it would save little, or lose a small structure"
+    chosen = f"{sizes_text(size.coarse_mm)} mm" if size.coarse_mm else "none"
+    return f"Coarse view: {chosen} ({reason})"
+
+
+def _kind(size: Size) -> str:
+    network = size.network
+    is_flat = any(max(sides) == 1 for sides in zip(*network.kernels, strict=True))
+    kinds = [
+        "light" if network.light else "full",
+        *["residual"] * network.residual,
+        *["2D"] * is_flat,
+    ]
+    return ", ".join(kinds)
