@@ -110,9 +110,14 @@ def test_hours_on_a_gpu_give_the_plans_full_network():
     for plan in (SMALL, THICK):
         settings = chosen(plan, GPU, minutes=240)[0]
         suggested = plan.suggested
-        assert (settings.network, settings.patch) == (suggested.network, suggested.patch)
+        network = msgspec.structs.replace(settings.network, residual=False)
+        assert (network, settings.patch) == (suggested.network, suggested.patch)
         assert settings.batch_size == suggested.batch_size and settings.deep_supervision
-        assert settings.augmentation == AUGMENTATIONS["full"] and settings.mirror_axes == (0, 1, 2)
+        assert settings.augmentation == AUGMENTATIONS["strong"] and settings.mirror_axes == (
+            0,
+            1,
+            2,
+        )
 
 
 def test_minutes_on_large_thick_scans_give_flat_patches_on_the_target():
@@ -124,7 +129,7 @@ def test_minutes_on_large_thick_scans_give_flat_patches_on_the_target():
 def test_augmentation_grows_as_cases_are_seen_more_often():
     strengths = [
         chosen(plan_of((40, 56, 40), cases=cases), steps=2000)[0].augmentation
-        for cases in (5000, 100, 5)
+        for cases in (5000, 100, 30, 5)
     ]
     assert strengths == list(AUGMENTATIONS.values())
 
@@ -205,3 +210,14 @@ def test_a_budget_flag_keeps_the_other_settings_of_a_config(tmp_path):
     (tmp_path / "config.json").write_text('{"steps": 5, "monitor_checks": 100}')
     settings = read_settings(Storage(), str(tmp_path / "config.json"), {"minutes": 60})
     assert settings == Requested(minutes=60, monitor_checks=100)
+
+
+def test_dice_is_taken_over_the_batch_where_a_patch_is_a_small_part_of_the_scan():
+    assert chosen(THICK, steps=9)[0].batch_dice and not chosen(SMALL, steps=9)[0].batch_dice
+    assert not chosen(THICK, steps=9, batch_size=1)[0].batch_dice
+
+
+def test_only_days_on_a_gpu_choose_the_residual_encoder_and_a_flag_always_does():
+    assert chosen(THICK, GPU, minutes=3000)[0].network.residual
+    assert chosen(THICK, minutes=2, residual=True)[0].network.residual
+    assert not chosen(THICK, GPU, minutes=3000, residual=False)[0].network.residual

@@ -130,3 +130,10 @@ def test_a_config_file_gives_any_setting_and_flags_come_first(tmp_path):
     path.write_text('{"augmentation": {"rotation": 0}}')
     with pytest.raises(UsageError, match="unknown field `rotation`"):
         read_settings(Storage(), str(path), {})
+
+
+def test_a_first_step_that_waits_for_its_case_does_not_use_up_the_schedule():
+    schedule = Schedule()
+    schedule.extend(0, 120, 2)
+    schedule.extend(1, 100, 12)
+    assert schedule.pace == [1, 1]

@@ -193,3 +193,22 @@ def test_soft_tissue_in_a_window_made_for_bone_is_stretched():
     (found,) = stretch(ct, 0.05)
     assert found.centre == pytest.approx(-0.6, abs=0.02) and found.width == 0.1
     assert stretch(ct, 0.5) == stretch(Channel("T1", "zscore"), 0.05) == ()
+
+
+@pytest.mark.parametrize(("with_organ", "has_coarse_view"), [(False, False), (True, True)])
+def test_lesions_of_any_number_are_sought_everywhere_unless_they_lie_in_an_organ(
+    with_organ, has_coarse_view
+):
+    def case(count):
+        lesions = [(2, (0.4 + 0.07 * n, 0.45, 0.5), 5) for n in range(count)]
+        organ = [(1, (0.45, 0.45, 0.5), 26)] * with_organ
+        return balls((200, 200, 100), (1, 1, 1), *organ, *lesions)
+
+    settings, notes = Cohort([case(n % 3) for n in range(6)], (1, 1, 1)).settled(minutes=10)
+    assert (settings.coarse_spacing != "none") == has_coarse_view
+    assert has_coarse_view or "finding one rules out no other" in notes[2]
+
+
+def test_thick_slices_that_are_many_keep_a_3d_network():
+    label = balls((200, 200, 30), (1.5, 1.5, 8), (1, (0.5, 0.5, 0.5), 45))
+    assert Cohort([label], (1.5, 1.5, 8)).settled(minutes=10)[0].network.kernels[-1] == (3, 3, 3)

@@ -35,13 +35,17 @@ def read_cases(storage: Storage, data: str, shard: Shard) -> Iterator[StoredCase
     path = os.path.join(data, shard.path)
     with tf.device("CPU:0"):
         parsed = records_in(path).map(parse_record).with_options(_options()).as_numpy_iterator()
+
+    def checked(expected: str, case_id: bytes, case: StoredCase | None) -> StoredCase:
+        """A function of its own, so that no case is held while the reader waits."""
+        if case is None or case_id.decode() != expected:
+            raise shard_error(data, shard, f"it lacks {expected}")
+        return case
+
     try:
         for expected in shard.cases:
             # A damaged stream can look like one that ends early, which must not pass as the end.
-            case_id, case = next(parsed, (b"", None))
-            if case is None or case_id.decode() != expected:
-                raise shard_error(data, shard, f"it lacks {expected}")
-            yield case
+            yield checked(expected, *next(parsed, (b"", None)))
     except (tf.errors.DataLossError, tf.errors.InvalidArgumentError):
         raise shard_error(data, shard, "a record is corrupt") from None
     except tf.errors.ResourceExhaustedError:

@@ -16,7 +16,7 @@ from prep.console import progress_bar
 from prep.findings import JobError
 from train.backend.interface import Tensor
 from train.backend.step import Trainer
-from train.config.settings import Settled
+from train.config.settings import SCHEDULE_PARTS, Settled
 from train.fit.board import Board
 from train.fit.checkpoints import Checkpoints, Position
 from train.fit.curves import Curves, Step
@@ -29,6 +29,7 @@ from train.model.optimiser import State
 _STEPS_IN_FLIGHT = 2
 # Steps that slow by more are waiting for input, which validation will not.
 _MOST_SLOWING = 1.5
+_FEWEST_TIMED = 3
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Budget:
     step_seconds: float
     # What the deadline leaves for validation, at the speed at which the step was timed.
     reserve: float = 0.0
+
+    @property
+    def memory(self) -> float:
+        """The seconds of steps that tell the pace. Slow ones, as the pool fills, are soon past."""
+        return self.deadline / SCHEDULE_PARTS
 
     def seconds_left(self, step_seconds: float) -> float:
         """A machine that has slowed since, as from heat, will be as slow to validate."""
@@ -65,7 +71,7 @@ class Loop:
 
     def run(self) -> None:
         position, schedule, clock = self.position, self.schedule, self.budget.clock
-        durations = deque([self.budget.step_seconds] * 3, maxlen=200)
+        durations = deque([self.budget.step_seconds] * _FEWEST_TIMED, maxlen=200)
         saved_at = clock()
         with (
             _explained_if_not_finite(self.checkpoints),
@@ -85,6 +91,8 @@ class Loop:
                 step = self._step()
                 reading.do(self._read, step)
                 durations.append(clock() - started)
+                while len(durations) > _FEWEST_TIMED and sum(durations) > self.budget.memory:
+                    durations.popleft()
                 self._show(bar)
                 if self._check_is_due():
                     reading.wait()

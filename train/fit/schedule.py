@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from train.config.settings import SCHEDULE_PARTS as PARTS
 
 _WARM_UP = 0.04
+_STEPS_TO_RECOVER = 5
 
 
 @dataclass
@@ -29,7 +30,9 @@ class Schedule:
         while self.total_steps is None and step >= sum(self.pace):
             parts_left = PARTS - len(self.pace)
             steps = round(max(0.0, seconds_left) / step_seconds / parts_left)
-            self.pace.append(1 if parts_left == 1 and step == 0 and steps == 0 else steps)
+            # One step that waited long for its case must not use up the parts after it.
+            has_time = step > 0 and seconds_left > _STEPS_TO_RECOVER * step_seconds
+            self.pace.append(max(steps, int(has_time or (parts_left == 1 and step == 0))))
 
     def progress(self, step: float) -> float:
         """From 0 at the start to 1 after the last step."""

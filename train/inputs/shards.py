@@ -3,11 +3,13 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from threading import Semaphore
 
 import numpy as np
 
+from prep import machine
 from prep.ahead import read_ahead
 from prep.findings import counted
 from prep.limits import record_bytes
@@ -119,6 +121,9 @@ class ShardReader:
     backend: Backend
     config: RunConfig
     window: Shape
+    # A case takes several times its size while it is decoded, and more threads than cores gain
+    # nothing.
+    _decoding: Semaphore = field(default_factory=lambda: Semaphore(machine.cores()))
 
     def pool(self, budget_bytes: int, seed: int) -> Pool:
         scales = [one for one in (self.config.scale, self.config.coarse_scale) if one]
@@ -132,11 +137,15 @@ class ShardReader:
         for shard in shards:
             if skipped < len(shard.cases):
                 cases = self.backend.read_cases(self.data.storage, self.data.path, shard)
-                for name, case in itertools.islice(
-                    zip(shard.cases, cases, strict=True), skipped, None
-                ):
+                for number, name in enumerate(shard.cases):
                     row = encode(self.config.encoding, self._covariates.get(name, {}))
-                    yield volume_of(case, row, self.config, self.window)
+                    with self._decoding:
+                        if number < skipped:
+                            next(cases)
+                            continue
+                        volume = volume_of(next(cases), row, self.config, self.window)
+                    yield volume
+                next(cases, None)  # Its last checks.
             skipped = max(0, skipped - len(shard.cases))
 
     @cached_property

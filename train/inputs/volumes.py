@@ -52,13 +52,15 @@ def volume_of(
     unknown = None if targets.ignore_label is None else UNLABELLED
     label = targets.class_table[case.label] if unknown else case.label
 
-    def at(scale: Scale) -> Volume:
-        return padded_volume(
-            scale.image(case.image), scale.classes(label, unknown), covariates, window
-        )
-
-    fine = at(config.scale.for_scan(label.shape, case.scanned_shape))
-    return fine._replace(coarse=config.coarse_scale and at(config.coarse_scale))
+    scale = config.scale.for_scan(label.shape, case.scanned_shape)
+    image, label = scale.image(case.image), scale.classes(label, unknown)
+    volume = padded_volume(image, label, covariates, window)
+    if coarse := config.coarse_scale:
+        # From the fine view, which for a large scan has far fewer voxels than the record.
+        step = Scale(scale.spacing_mm, coarse.spacing_mm)
+        image, label = step.image(image), step.classes(label, unknown)
+        volume = volume._replace(coarse=padded_volume(image, label, covariates, window))
+    return volume
 
 
 def padded_volume(

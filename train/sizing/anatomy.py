@@ -5,9 +5,10 @@ held-out mask has a say.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,8 @@ _SPECK_VOXELS = 10
 # A few cases can show that an organ is one piece, but not that a tumour always is. Organs are known
 # by their volumes, which vary little.
 _CASES_FOR_ORGAN, _CASES_FOR_ANY, _ORGAN_VOLUME_RATIO, _ONE_PIECE_SHARE = 8, 32, 4, 0.9
+# The share of cases that makes a rule, and how far from a box's middle is near, in its own widths.
+_STEADY, _NEAR = 0.85, 0.75
 
 
 class Found(NamedTuple):
@@ -38,8 +41,9 @@ class Found(NamedTuple):
 
     voxels: int
     pieces: int
-    # Its centre from left to right, in voxels.
+    # In voxels: its centre from left to right, and about its first and its last corner.
     x: float
+    corners: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,28 @@ class Anatomy:
 
         return tuple(sorted(value for value, cases in self.found.items() if is_one(cases.values())))
 
+    @cached_property
+    def is_anchored(self) -> bool:
+        """Whether all that is labelled lies by structures that each scan has, in a steady number.
+
+        Then finding those rules out the rest. Finding one lesion says nothing about the next.
+        """
+        steady = [
+            cases
+            for cases in self.found.values()
+            if max(Counter(one.pieces for one in cases.values()).values()) >= _STEADY * self.cases
+        ]
+
+        def holds(case: int) -> bool:
+            anchors = [cases[case].corners for cases in steady if case in cases]
+            if not anchors:
+                return False
+            first, last = np.min(anchors, axis=(0, 1)), np.max(anchors, axis=(0, 1))
+            own = np.array([cases[case].corners for cases in self.found.values() if case in cases])
+            return bool((np.abs(own - (first + last) / 2) <= _NEAR * (last - first + 1)).all())
+
+        return sum(map(holds, range(self.cases))) >= _STEADY * self.cases
+
     def summary(self, spacing_mm: Spacing) -> Surveyed:
         labels = {
             value: LabelFacts(len(self.found[value]), round(ceiling, 3))
@@ -124,7 +150,12 @@ def survey(records: Iterable[Record], targets: Targets, stored_mm: Spacing) -> A
             sizes = np.bincount(part.components(), part.lengths)
             places = locations[locations[:, 0] == own, 1:]
             pieces = int((sizes > _SPECK_VOXELS).sum())
-            found[value][number] = Found(int(sizes.sum()), pieces, places[:, 0].mean())
+            found[value][number] = Found(
+                int(sizes.sum()),
+                pieces,
+                places[:, 0].mean(),
+                np.percentile(places, [0, 100], axis=0),
+            )
             intensities[value].append(record.image[tuple(places.T)])
             if len(blocks[value]) < most_blocks:
                 blocks[value].append(_block(label, own, random.choice(places).tolist()))

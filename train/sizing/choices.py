@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from prep.findings import BadCase, UsageError, first_few, sizes_text
+from prep.findings import BadCase, UsageError, sizes_text
 from prep.limits import check_size, record_bytes
 from prep.plan import Plan
 from prep.scans.grid import Spacing
@@ -19,13 +19,12 @@ from train.config.settings import (
     Settled,
     Strength,
 )
-from train.config.targets import Targets, targets_of
+from train.config.targets import targets_of
 from train.inputs.pool import default_pool_mb
 from train.sizing.anatomy import Anatomy
 from train.sizing.budget import Allotment, allot
-from train.sizing.contrast import stretches
-from train.sizing.notes import GIVEN, size_notes, stretch_note
-from train.sizing.pairs import mirror_pairs
+from train.sizing.from_masks import choose_from_masks
+from train.sizing.notes import Chooser, size_notes
 from train.sizing.sizes import Sizer, usual_limits
 from train.sizing.views import Viewer
 
@@ -36,11 +35,14 @@ _DECAY_AT_ONE_STEP, _MOST_DECAY = 12, 0.4
 # From here on, a run has steps to spare for whatever makes a model robust.
 _LONG_RUN_STEPS = 25_000
 # The patches drawn from each case before a network starts to learn the cases by heart.
-_PATCHES_FOR_LIGHT, _PATCHES_FOR_FULL = 15, 100
+_PATCHES_FOR_LIGHT, _PATCHES_FOR_FULL, _PATCHES_FOR_STRONG = 15, 100, 150
+_STEPS_FOR_STRONG = 2_000
 # The steps that it takes to learn the mirror images other than left to right.
 _STEPS_FOR_ALL_MIRRORS = 10_000
 _SHORT_RUN_FOREGROUND_SHARE = 2 / 3
 _ON_REGION_SHARE = 0.9
+# About the share of patches that must hold the rarest label, for each to have a Dice of its own.
+_HELD_FOR_OWN_DICE = 0.5
 
 
 class Timer(NamedTuple):
@@ -70,10 +72,9 @@ def settle(
         pool_mb * 10**6, cases * record_bytes(plan.cohort.median_shape, len(plan.channels))
     )
     memory_bytes = device.memory_bytes - (0 if device.is_gpu else pooled // device.count)
-    if requested.spacing:
-        _require_room_for(requested.spacing, plan)
-    if requested.coarse_spacing not in (None, "none"):
-        _require_room_for(requested.coarse_spacing, plan)
+    for spacing in (requested.spacing, requested.coarse_spacing):
+        if isinstance(spacing, tuple):
+            _require_room_for(spacing, plan)
     sizer = Sizer(requested, Viewer(plan, anatomy), device, memory_bytes, outputs, init)
     if steps := requested.steps or sum(requested.pace or ()):
         # Nothing is timed, so that one seed gives one result.
@@ -97,40 +98,21 @@ def _require_room_for(spacing: Spacing, plan: Plan) -> None:
         raise UsageError(str(error)) from None
 
 
-def _check_labels(requested: Requested, targets: Targets) -> None:
-    paired = [value for pair in requested.mirror_pairs or () for value in pair]
-    for name, values in (("keep_largest", requested.keep_largest or ()), ("mirror_pairs", paired)):
-        if unknown := set(values) - set(targets.values[1:]):
-            raise UsageError(
-                f"{name} has {first_few(unknown)}, but the labels to learn are "
-                f"{first_few(targets.values[1:])}."
-            )
-    if paired and (targets.regions or len(set(paired)) < len(paired)):
-        raise UsageError("mirror_pairs may name a label only once, and cannot go with regions.")
-
-
 def _settled(allotted: Allotment, cases: int, pool_mb: int) -> tuple[Settled, list[str]]:
     sizer, size = allotted.sizer, allotted.size
     requested, plan, init = sizer.requested, sizer.plan, sizer.init
     patch, batch_size, network = size.shape
     targets = targets_of(plan, requested.ignore_label, requested.regions)
     sizer.require_room(allotted.size)
-    notes = size_notes(allotted)
-
-    def choose(name: str, value: Any, reason: str, show: Callable[[Any], str] = str) -> Any:
-        if (given := getattr(requested, name)) is not None:
-            value, reason = given, GIVEN
-        notes.append(f"{name.replace('_', ' ').capitalize()}: {show(value)} ({reason})")
-        return value
-
+    choose = Chooser(requested, size_notes(allotted))
     rate = _RATES[requested.optimiser] * (_FINE_TUNING_SHARE if init else 1)
-    learning_rate = choose(
+    choose(
         "learning_rate",
         rate,
         "a third of the usual rate, to fine-tune" if init else f"usual for {requested.optimiser}",
         lambda rate: f"{rate:.2g}, falling to zero at the end",
     )
-    weight_decay = choose(
+    choose(
         "weight_decay",
         round(min(_MOST_DECAY, _DECAY_AT_ONE_STEP / math.sqrt(allotted.steps)), 3),
         "the more steps, the less in each",
@@ -141,55 +123,27 @@ def _settled(allotted: Allotment, cases: int, pool_mb: int) -> tuple[Settled, li
         *_strength(allotted.steps, patches_per_case),
         lambda strength: strength if isinstance(strength, str) else "as in the config",
     )
-    foreground_share = choose(
+    choose(
         "foreground_share",
         *_foreground_share(allotted),
         lambda share: f"{share:.0%} of patches",
     )
-    deep_supervision = choose(
+    choose(
         "deep_supervision",
         not network.light,
         "in a light network it costs time and gains nothing" if network.light else "as in nnU-Net",
         lambda on: "on" if on else "off",
     )
-    names = {label.value: label.name for label in targets.labels[1:]}
-    _check_labels(requested, targets)
-    anatomy, pairs = sizer.viewer.anatomy, requested.mirror_pairs or ()
-    # Axes that the user gives are mirrored as they always were, with no label changed.
-    if anatomy and requested.mirror_pairs is None and requested.mirror_axes is None:
-        pairs = () if 0 in plan.suggested.mirror_axes else mirror_pairs(targets, anatomy)
-    if pairs:
-        shown = ", ".join(f"{names[first]} and {names[second]}" for first, second in pairs)
-        notes.append(f"Mirror pairs: {shown} (they change places in a mirror image)")
+    choose_from_masks(choose, sizer.viewer.anatomy, plan, targets, init)
     mirror_axes = choose(
         "mirror_axes",
-        *_mirror_axes(plan, allotted.steps, patches_per_case, bool(pairs)),
+        *_mirror_axes(plan, allotted.steps, patches_per_case, bool(choose.chosen["mirror_pairs"])),
         lambda axes: ", ".join("xyz"[axis] for axis in sorted(set(axes))) or "none",
     )
-    batch_dice = choose("batch_dice", *_batch_dice(allotted), lambda on: "on" if on else "off")
-    keep_largest = choose(
-        "keep_largest",
-        *_keep_largest(anatomy, targets),
-        lambda values: ", ".join(names[value] for value in values) or "no label",
-    )
-    if (stretch := requested.stretch) is None:
-        stretch = stretches(plan, anatomy) if anatomy else ()
-        if init and len(init.plan.channels) == len(plan.channels):
-            stretch = init.settings.stretch  # Its weights expect the inputs that they learnt from.
-    for one in stretch:
-        if one.channel >= len(plan.channels):
-            raise UsageError(
-                f"stretch has channel {one.channel}, but they count from 0 to "
-                f"{len(plan.channels) - 1}."
-            )
-        notes.append(stretch_note(one, plan))
-    choices = {
-        "stretch": stretch,
+    choose("batch_dice", *_batch_dice(allotted), lambda on: "on" if on else "off")
+    choices: dict[str, Any] = choose.chosen | {
         "spacing": size.spacing_mm,
         "coarse_spacing": size.coarse_mm or "none",
-        "batch_dice": batch_dice,
-        "mirror_pairs": pairs,
-        "keep_largest": keep_largest,
         "minutes": allotted.minutes,
         "precision": sizer.device.precision(requested.precision),
         "patch": patch,
@@ -197,21 +151,19 @@ def _settled(allotted: Allotment, cases: int, pool_mb: int) -> tuple[Settled, li
         "filters": network.filters,
         "architecture": "light" if network.light else "full",
         "network": network,
-        "deep_supervision": deep_supervision,
-        "learning_rate": learning_rate,
-        "weight_decay": weight_decay,
-        "foreground_share": foreground_share,
         "augmentation": AUGMENTATIONS.get(augmentation, augmentation),
         "mirror_axes": tuple(sorted(set(mirror_axes))),
         "ignore_label": targets.ignore_label,
         "regions": dict(targets.regions),
         "pool_mb": pool_mb,
     }
-    return Settled(**msgspec.structs.asdict(requested) | choices), notes
+    return Settled(**msgspec.structs.asdict(requested) | choices), choose.notes
 
 
 def _strength(steps: int, patches_per_case: float) -> tuple[Strength, str]:
     seen = f"about {patches_per_case:,.0f} patches come from each case"
+    if patches_per_case >= _PATCHES_FOR_STRONG and steps >= _STEPS_FOR_STRONG:
+        return "strong", f"{seen}, so only new shapes can teach more"
     if steps >= _LONG_RUN_STEPS:
         return "full", "a long run has the steps to learn from it"
     if patches_per_case >= _PATCHES_FOR_FULL:
@@ -231,25 +183,16 @@ def _foreground_share(allotted: Allotment) -> tuple[float, str]:
 
 
 def _batch_dice(allotted: Allotment) -> tuple[bool, str]:
-    size, sizer = allotted.size, allotted.sizer
-    if size.batch_size < 2 * sizer.device.count:
+    size, viewer = allotted.size, allotted.sizer.viewer
+    if size.batch_size < 2 * allotted.sizer.device.count:
         return False, "a device has one patch at a time"
-    if (
-        4 * math.prod(size.patch) < math.prod(sizer.viewer.scan(size.spacing_mm))
-        and not size.coarse_mm
-    ):
+    drawn_from = (viewer.region if size.coarse_mm else viewer.scan)(size.spacing_mm)
+    held = math.prod(map(min, size.patch, drawn_from)) / math.prod(drawn_from)
+    if anatomy := viewer.anatomy:
+        held *= min(map(len, anatomy.found.values()), default=0) / anatomy.cases
+    if held < _HELD_FOR_OWN_DICE:
         return True, "many patches lack a label"
-    return False, "most patches hold the labels"
-
-
-def _keep_largest(anatomy: Anatomy | None, targets: Targets) -> tuple[tuple[int, ...], str]:
-    if not anatomy:
-        return (), "no mask was surveyed"
-    # Dropping a piece of such a label would leave a hole in its region.
-    shared = {value for region in targets.regions.values() if len(region) > 1 for value in region}
-    values = tuple(value for value in anatomy.in_one_piece() if value not in shared)
-    masks = f"{anatomy.cases:,} training masks"
-    return values, f"one piece in {masks}" if values else f"{masks} prove none to be one piece"
+    return False, "most patches hold every label"
 
 
 def _mirror_axes(

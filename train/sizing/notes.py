@@ -1,15 +1,35 @@
-"""The lines in which a run gives its size, each with its reason."""
+"""The lines in which a run gives its choices, each with its reason."""
 
 import math
 import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 from prep.findings import sizes_text
-from prep.plan import Plan
-from train.config.settings import Stretch
+from train.config.settings import Requested
 from train.sizing.budget import Allotment
-from train.sizing.sizes import Size, Sizer
+from train.sizing.sizes import Size, Sizer, is_2d
 
 GIVEN = "as given"
+
+
+@dataclass
+class Chooser:
+    """Takes each choice unless the user gave that setting, and keeps it with its line."""
+
+    requested: Requested
+    notes: list[str]
+    chosen: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self, name: str, value: Any, reason: str, show: Callable[[Any], str] = str) -> Any:
+        """A choice that `show` gives no text for gets no line."""
+        if (given := getattr(self.requested, name)) is not None:
+            value, reason = given, GIVEN
+        if text := show(value):
+            self.notes.append(f"{name.replace('_', ' ').capitalize()}: {text} ({reason})")
+        self.chosen[name] = value
+        return value
 
 
 def size_notes(allotted: Allotment) -> list[str]:
@@ -69,17 +89,9 @@ def _difference(size: Size, larger: Size) -> str:
         return f"a patch of {sizes_text(larger.patch)}"
     if size.batch_size != larger.batch_size:
         return f"a batch of {larger.batch_size}"
+    if size.network.residual != larger.network.residual:
+        return "a residual encoder"
     return f"{larger.network.filters} filters"
-
-
-def stretch_note(stretch: Stretch, plan: Plan) -> str:
-    channel = plan.channels[stretch.channel]
-    mean, std = (channel.window.mean, channel.window.std) if channel.window else (0, 1)
-    low, high = (mean + std * (stretch.centre + side * stretch.width) for side in (-1, 1))
-    return (
-        f"Contrast: raised in {channel.name} from {low:.3g} to {high:.3g} (the plan's window "
-        "flattens the structures there)"
-    )
 
 
 def _spacing_reason(sizer: Sizer, size: Size) -> str:
@@ -114,6 +126,8 @@ def _coarse_note(sizer: Sizer, size: Size) -> str:
         reason = f"the structures lie within {share:.0%} of a scan, and it finds that part"
     elif not viewer.is_compact(spacing):
         reason = "structures may lie in most of a scan"
+    elif viewer.anatomy and not viewer.anatomy.is_anchored:
+        reason = "the number of structures varies, so finding one rules out no other"
     else:
         reason = "it would save little, or lose a small structure"
     chosen = f"{sizes_text(size.coarse_mm)} mm" if size.coarse_mm else "none"
@@ -122,10 +136,9 @@ def _coarse_note(sizer: Sizer, size: Size) -> str:
 
 def _kind(size: Size) -> str:
     network = size.network
-    is_flat = any(max(sides) == 1 for sides in zip(*network.kernels, strict=True))
     kinds = [
         "light" if network.light else "full",
         *["residual"] * network.residual,
-        *["2D"] * is_flat,
+        *["2D"] * is_2d(network),
     ]
     return ", ".join(kinds)

@@ -21,7 +21,8 @@ from train.sizing.cost import step_bytes
 from train.sizing.views import Viewer, shrunk
 
 _USABLE_MEMORY = 0.8
-_THICK_FOR_2D = 5
+# A stack of so few slices, each so many times thicker than a pixel is wide, is better seen in 2D.
+_MOST_SLICES_FOR_2D, _THICKNESS_FOR_2D = 14, 4
 
 
 class SizeLimits(NamedTuple):
@@ -41,22 +42,26 @@ class SizeLimits(NamedTuple):
     as_planned: bool = False
 
 
+_ANY = math.inf
+# For a run with no time limit to fit. The one for a GPU is nnU-Net's default.
+_USUAL_ON_CPU = SizeLimits(4_000, 64**3, 2, 16)
+_USUAL_ON_GPU = SizeLimits(50_000, _ANY, _ANY, _ANY, _ANY, light=False, as_planned=True)
 # Many small steps learn more than a few large ones, so a run grows only once it has many steps.
 SIZE_LIMITS = (
     SizeLimits(0, 32**3, 1, 16),
     SizeLimits(300, 48**3, 1, 16),
     SizeLimits(1_000, 48**3, 2, 16),
-    SizeLimits(4_000, 64**3, 2, 16),
-    SizeLimits(6_000, 96**3, 2, 16),
-    SizeLimits(8_000, math.inf, 2, 16),
-    SizeLimits(15_000, math.inf, 2, math.inf, math.inf),
-    SizeLimits(50_000, math.inf, math.inf, math.inf, math.inf, light=False, as_planned=True),
+    _USUAL_ON_CPU,
+    SizeLimits(5_000, 96**3, 2, 16),
+    SizeLimits(6_000, _ANY, 2, 16),
+    SizeLimits(7_000, _ANY, 2, 32, 256),
+    _USUAL_ON_GPU,
+    _USUAL_ON_GPU._replace(least_steps=250_000, residual=True),
 )
 
 
 def usual_limits(device: Device) -> SizeLimits:
-    """For a run with no time limit to fit."""
-    return SIZE_LIMITS[-1] if device.is_gpu else SIZE_LIMITS[3]
+    return _USUAL_ON_GPU if device.is_gpu else _USUAL_ON_CPU
 
 
 class Size(NamedTuple):
@@ -80,6 +85,10 @@ def network_for(plan: Plan, patch: Sequence[int], spacing_mm: Spacing | None = N
         return network
     stages = design_network(patch, spacing_mm)
     return msgspec.structs.replace(network, strides=stages.strides, kernels=stages.kernels)
+
+
+def is_2d(network: Network) -> bool:
+    return any(max(sides) == 1 for sides in zip(*network.kernels, strict=True))
 
 
 @dataclass(frozen=True)
@@ -191,6 +200,10 @@ class Sizer:
     def _network(self, limits: SizeLimits, patch: Shape, spacing: Spacing) -> Network:
         requested, inherited = self.requested, self.init and self.init.settings.network
         network = inherited or requested.network or self._own_network(limits, patch, spacing)
+        if (inherited or requested.network) and requested.dimensions == (
+            3 if is_2d(network) else 2
+        ):
+            raise UsageError("--init or network fixes the dimensions. Leave out --dimensions.")
         light = requested.architecture == "light" if requested.architecture else network.light
         network = msgspec.structs.replace(
             network,
@@ -206,11 +219,15 @@ class Sizer:
         return network
 
     def _own_network(self, limits: SizeLimits, patch: Shape, spacing: Spacing) -> Network:
-        stages = list(patch)
-        thick = max(spacing) >= _THICK_FOR_2D * min(spacing) and not limits.as_planned
-        if (self.requested.dimensions or (2 if thick else 3)) == 2:
-            # Of equally coarse axes, the last: slices are usually axial.
-            stages[2 - int(np.argmax(spacing[::-1]))] = 1
+        # Of equally coarse axes, the last: slices are usually axial.
+        stages, across = list(patch), 2 - int(np.argmax(spacing[::-1]))
+        is_stack = (
+            spacing[across] >= _THICKNESS_FOR_2D * np.median(spacing)
+            and self.viewer.scan(spacing)[across] <= _MOST_SLICES_FOR_2D
+            and not limits.as_planned
+        )
+        if (self.requested.dimensions or (2 if is_stack else 3)) == 2:
+            stages[across] = 1
         network = network_for(self.plan, stages, spacing)
         return msgspec.structs.replace(
             network,

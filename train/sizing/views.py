@@ -58,6 +58,8 @@ class Viewer:
         if not anatomy or not anatomy.found:
             return self.plan.spacing_mm
         at_twice, losses = _LOSS_AT_TWICE * min(1, math.sqrt(_AT_VOXELS / voxels)), {}
+        if anatomy.is_anchored and self.is_compact(self.plan.spacing_mm):
+            at_twice /= 2  # The coarse view will keep it from painting organs far from their place.
         for spacing in self._coarsenings(anatomy):
             doublings = max(0, math.log2(math.prod(self.region(spacing)) / voxels))
             blurred = _SHARE_OF_GRID_LOSS * (1 - np.mean([*anatomy.ceilings(spacing).values()]))
@@ -95,7 +97,7 @@ class Viewer:
 
     def coarse_spacing(self, spacing_mm: Spacing, patch: Shape) -> Spacing | None:
         """The coarsest that still shows every label, up to one at which a patch holds the scan."""
-        if not self.anatomy or not self.is_compact(spacing_mm):
+        if not self.anatomy or not self.anatomy.is_anchored or not self.is_compact(spacing_mm):
             return None
         fitting = np.maximum(1, np.divide(self.scan(spacing_mm), patch))
         zooms = np.ones(3)
