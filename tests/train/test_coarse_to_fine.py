@@ -1,6 +1,7 @@
 """Prediction at a run's own spacing, and within the region that its coarse view finds."""
 
 import itertools
+from functools import partial
 
 import nibabel
 import numpy as np
@@ -16,11 +17,13 @@ from prep.scans.grid import Grid, whole
 from prep.storage import Storage
 from tests.helpers import add_case, convert, read_json, records
 from tests.train.runs import predict, run_train, variant
+from train.backend.blend import Blender
 from train.backend.forward import Forward
 from train.backend.startup import find_backend
 from train.config.run_folder import read_config
 from train.config.settings import Requested, read_settings
 from train.model.weights import get_weights, model_of
+from train.predict.on_device import predict_on_device
 from train.predict.predictor import Predictor
 
 SHAPE = (60, 50, 40)
@@ -46,6 +49,7 @@ class Threshold:
 
     def __call__(self, windows, covariates):
         self.windows += len(windows)
+        windows = np.asarray(windows)
         return np.concatenate([LEVEL - windows, windows - LEVEL], axis=-1).astype(np.float32)
 
     def head(self, covariates):
@@ -80,6 +84,18 @@ def test_the_region_alone_gives_the_whole_scans_mask_on_any_grid(base, corner, s
     theirs = predicted([looking], mask, grid, crop, whole_scan=True).classes
     assert ours.any() and np.array_equal(ours, theirs)
     assert skipping.windows < looking.windows / 5
+
+
+def test_a_device_finds_and_draws_the_region_as_the_host_does(base):
+    blender, mask = Blender(find_backend().first_devices(1)), box_at((31, 7, 25), size=13)
+    grid, network = (
+        Grid((45, 70, 13), np.diag([4 / 3, 5 / 7, 40 / 13, 1])),
+        Threshold(base, spacing=(1.5, 1, 2)),
+    )
+    ours = predicted([network], mask, grid, on_device=partial(predict_on_device, blender))
+    hosts = predicted([network], mask, grid)
+    assert ours.box == hosts.box != whole(grid.shape) and hosts.classes.any()
+    np.testing.assert_array_equal(ours.classes, hosts.classes)
 
 
 def test_a_tail_too_thin_for_the_coarse_view_is_followed_to_its_end(base):

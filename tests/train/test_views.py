@@ -212,3 +212,9 @@ def test_lesions_of_any_number_are_sought_everywhere_unless_they_lie_in_an_organ
 def test_thick_slices_that_are_many_keep_a_3d_network():
     label = balls((200, 200, 30), (1.5, 1.5, 8), (1, (0.5, 0.5, 0.5), 45))
     assert Cohort([label], (1.5, 1.5, 8)).settled(minutes=10)[0].network.kernels[-1] == (3, 3, 3)
+
+
+def test_tiny_lesions_are_no_specks_beside_each_other():
+    label = np.zeros((20, 20, 20), np.uint8)
+    label[2:4, 2:4, 2:4], label[12:14, 12:14, 12] = 1, 1
+    assert Cohort([label] * 40, (1, 1, 1)).anatomy.in_one_piece() == ()

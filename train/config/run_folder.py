@@ -5,6 +5,7 @@ import os
 import zipfile
 from collections.abc import Mapping
 
+import msgspec
 import numpy as np
 
 from prep.findings import UsageError
@@ -93,6 +94,8 @@ def read_config(storage: Storage, run: str) -> RunConfig:
 
 
 def write_config(storage: Storage, run: str, config: RunConfig) -> None:
+    """In today's format, though a resumed run may have been read from an earlier one."""
+    config = msgspec.structs.replace(config, format_version=FORMAT_VERSION)
     write_json(storage, os.path.join(run, CONFIG_FILE), config)
 
 

@@ -25,6 +25,9 @@ from train.predict.clean_up import cleaned, rules_of
 from train.predict.region import EVERYTHING, box_around, grown, reached, region_of, usual_view
 from train.predict.windows import in_batches, slide, sliding_axis, window_count
 
+# A region that has had to grow so often gives way to the whole scan.
+_MOST_ROUNDS = 4
+
 
 class WindowFunction(Protocol):
     config: RunConfig
@@ -118,7 +121,7 @@ class Predictor:
         classes = len(self.targets.labels) if probabilities else 0
         _require_room(0, classes * math.prod(grid.shape))
         region = self._find(image, covariates) if self.coarse_groups else EVERYTHING
-        while True:
+        for rounds in itertools.count(1):
             views, part = _views(self.groups, image, grid.cropped(crop), region)
             x, y, z = (
                 slice(outer.start + side.start, outer.start + side.stop)
@@ -126,8 +129,9 @@ class Predictor:
             )
             found = self._answer(views, grid, (x, y, z), covariates, classes)
             if (x, y, z) == crop or (larger := grown(found.classes[crop], part)) is None:
-                return found
-            region = larger
+                break
+            region = larger if rounds < _MOST_ROUNDS else EVERYTHING
+        return found
 
     def _find(self, image: np.ndarray, covariates: Row) -> np.ndarray:
         scale = self.coarse_groups[0].scale

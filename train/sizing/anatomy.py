@@ -27,8 +27,8 @@ _VOXELS, _FEWEST_CASES, _MOST_CASES = 10**8, 12, 64
 # A round trip is made with blocks of the masks, so that its cost does not grow with the scans.
 _BLOCK_SIDE, _BLOCKS, _FEWEST_BLOCKS = 48, 40, 2
 _BLOCK_RIM = 4
-# A component of so few voxels is a slip of the annotator's hand.
-_SPECK_VOXELS = 10
+# A component of so few voxels, beside one that is so much larger, is a slip of the hand.
+_SPECK_VOXELS, _SPECK_SHARE = 10, 0.02
 # A few cases can show that an organ is one piece, but not that a tumour always is. Organs are known
 # by their volumes, which vary little.
 _CASES_FOR_ORGAN, _CASES_FOR_ANY, _ORGAN_VOLUME_RATIO, _ONE_PIECE_SHARE = 8, 32, 4, 0.9
@@ -149,7 +149,7 @@ def survey(records: Iterable[Record], targets: Targets, stored_mm: Spacing) -> A
             value, part = targets.values[own], runs.of_classes([own])
             sizes = np.bincount(part.components(), part.lengths)
             places = locations[locations[:, 0] == own, 1:]
-            pieces = int((sizes > _SPECK_VOXELS).sum())
+            pieces = int((sizes > min(_SPECK_VOXELS, _SPECK_SHARE * sizes.max())).sum())
             found[value][number] = Found(
                 int(sizes.sum()),
                 pieces,
