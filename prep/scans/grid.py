@@ -1,6 +1,7 @@
 """Where voxels lie in the world. docs/coordinates.md explains the conventions."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -139,6 +140,11 @@ def bounding_box(inside: np.ndarray) -> Box | None:
         return None
     x, y = _span(plane.any(axis=1)), _span(plane.any(axis=0))
     return x, y, _span(inside[x, y].any(axis=(0, 1)))
+
+
+def corners_of(box: Sequence[slice]) -> np.ndarray:
+    """Two rows: the starts and the stops."""
+    return np.transpose([(side.start, side.stop) for side in box])
 
 
 def whole(shape: tuple[int, ...]) -> Box:

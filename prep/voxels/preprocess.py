@@ -20,9 +20,8 @@ from prep.voxels.resample import (
     resample_classes,
     resample_image,
     resampled_shape,
+    within_float16,
 )
-
-_FLOAT16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def preprocess(case: LoadedCase, plan: Plan) -> Prepared:
     image = np.empty((*shape, len(plan.channels)), np.float16)
     for index in range(len(plan.channels)):
         values = resample_image(case.channels.pop(0), shape, coarse)
-        np.clip(values, -_FLOAT16_MAX, _FLOAT16_MAX, out=values)
+        within_float16(values)
         _transpose_into(image[..., index], values)
     label = None
     if case.mask is not None:

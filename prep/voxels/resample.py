@@ -163,3 +163,9 @@ def along(voxels: np.ndarray, weights: np.ndarray, axis: int) -> np.ndarray:
             np.matmul(weights[rows, band], source[:, band], out=result[:, rows])
     shape = [len(weights) if other == axis else size for other, size in enumerate(voxels.shape)]
     return result.reshape(shape[::-1]).T
+
+
+def within_float16(values: np.ndarray) -> np.ndarray:
+    """Clips in place, as a larger value would be stored as infinite."""
+    most = float(np.finfo(np.float16).max)
+    return values.clip(-most, most, out=values)

@@ -20,9 +20,9 @@ from prep.voxels.resample import (
     resampled_shape,
     through,
     vote,
+    within_float16,
 )
 
-_FLOAT16_MAX = float(np.finfo(np.float16).max)
 # A little over two, as shapes are rounded.
 _OWN_SLICES = 2.1
 
@@ -70,7 +70,7 @@ class Scale(NamedTuple):
         result = np.empty((*map(len, rows), stored.shape[3]), np.float16)
         for channel in range(stored.shape[3]):
             values = through(stored[..., channel][tuple(used)].T, parts).T
-            result[..., channel] = values.clip(-_FLOAT16_MAX, _FLOAT16_MAX, out=values)
+            result[..., channel] = within_float16(values)
         return result
 
     def classes(self, stored: np.ndarray, unknown: int | None = None) -> np.ndarray:

@@ -110,14 +110,12 @@ def test_hours_on_a_gpu_give_the_plans_full_network():
     for plan in (SMALL, THICK):
         settings = chosen(plan, GPU, minutes=240)[0]
         suggested = plan.suggested
-        network = msgspec.structs.replace(settings.network, residual=False)
-        assert (network, settings.patch) == (suggested.network, suggested.patch)
+        # Small scans have the steps to spare for a residual encoder.
+        network = msgspec.structs.replace(suggested.network, residual=plan is SMALL)
+        assert (settings.network, settings.patch) == (network, suggested.patch)
         assert settings.batch_size == suggested.batch_size and settings.deep_supervision
-        assert settings.augmentation == AUGMENTATIONS["strong"] and settings.mirror_axes == (
-            0,
-            1,
-            2,
-        )
+        assert settings.augmentation == AUGMENTATIONS["strong"]
+        assert settings.mirror_axes == (0, 1, 2)
 
 
 def test_minutes_on_large_thick_scans_give_flat_patches_on_the_target():

@@ -19,7 +19,7 @@ class StoredCase(NamedTuple):
 
     image: np.ndarray
     label: np.ndarray
-    # Rows of class, x, y, z: a sample of each foreground class's voxels.
+    # Rows of class, x, y, z, for `load_dataset`. Training finds its own, at the run's spacing.
     locations: np.ndarray
     scanned_shape: Sequence[int]
 

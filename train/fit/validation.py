@@ -16,18 +16,19 @@ from prep.records.record import Record
 from prep.scans.grid import Box, Shape
 from prep.scans.write import mask_file_name, nifti_image, save
 from prep.storage import Storage, read_json, write_json
+from prep.voxels.preprocess import row_major
 from prep.voxels.restore import Restored
 from train.backend.blend import Blender
 from train.backend.interface import Backend
 from train.config.run_folder import METRICS_FILE, RunConfig
-from train.config.targets import UNLABELLED, Targets
+from train.config.targets import UNLABELLED
 from train.fit.diagnosis import near_zero, ruled_out
 from train.inputs.supply import Supply
 from train.predict.clean_up import cleaned, rules_of
 from train.predict.predictor import Predictor
 from train.predict.region import usual_view
 from train.predict.windows import window_count
-from train.score.dice import Scores, dice_text, record_confusion, score_case, summarise
+from train.score.dice import Scores, confusion_matrix, dice_text, score_case, summarise, truth_of
 from train.sizing.timing import seconds_of
 
 # Reading a record, blending, resampling and counting, for each voxel of each channel and class.
@@ -40,8 +41,8 @@ def validate(
     run: str,
     config: RunConfig,
     predictor: Predictor,
-    masks: str | None = None,
-    is_late: Callable[[], bool] = lambda: False,
+    masks: str | None,
+    is_late: Callable[[], bool],
 ) -> Scores:
     """With `masks`, each prediction is also written into that folder, in RAS order.
 
@@ -66,8 +67,9 @@ def validate(
         if masks:
             image = nifti_image(targets.values_of(classes), record.source_grid.affine)
             save(supply.storage, os.path.join(masks, mask_file_name(record.case_id)), image)
-        confusion = record_confusion(record, classes, targets)
-        is_cut = found.box != record.crop and _lies_outside(record, found.box, targets)
+        truth = truth_of(record, targets)
+        confusion = confusion_matrix(truth, row_major(classes), len(targets.labels))
+        is_cut = found.box != record.crop and _lies_outside(truth, record.crop, found.box)
         return record.case_id, confusion, is_cut
 
     cases, outside, total = [], 0, np.zeros((len(targets.labels),) * 2, np.int64)
@@ -88,13 +90,11 @@ def validate(
     return scores
 
 
-def _lies_outside(record: Record, box: Box, targets: Targets) -> bool:
+def _lies_outside(truth: np.ndarray, crop: Box, box: Box) -> bool:
     """Whether more than a sliver of the case's structures does."""
-    truth = record.source_label()
     whole, inside = (
-        np.count_nonzero(part)
-        - (0 if targets.ignore_label is None else np.sum(targets.class_table[part] == UNLABELLED))
-        for part in (truth[record.crop], truth[box])
+        np.count_nonzero(part) - np.count_nonzero(part == UNLABELLED)
+        for part in (truth[crop], truth[box])
     )
     return bool(inside < (1 - _SLIVER) * whole)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from prep.records.record import Record
-from prep.scans.grid import Shape, bounding_box
-from prep.voxels.locations import sample_locations
+from prep.scans.grid import Shape
+from prep.voxels.locations import locate
 from prep.voxels.rescale import Scale
 from train.backend.interface import StoredCase
 from train.config.run_folder import RunConfig
@@ -70,10 +70,9 @@ def padded_volume(
     if label.max() == UNLABELLED:
         known = label != UNLABELLED
         structures = label * known
-        annotated = sample_locations(known.view(np.uint8))[:, 1:] if known.any() else None
-    rows, box = sample_locations(structures), bounding_box(structures.T)
-    locations = [rows[rows[:, 0] == number, 1:] for number in np.unique(rows[:, 0])]
-    region = np.transpose([(side.start, side.stop) for side in box[::-1]] if box else [(0, 0)] * 3)
+        annotated = locate(known.view(np.uint8)).places.get(1)
+    region, places, _ = locate(structures)
+    locations = list(places.values())
     padding = even_padding(label.shape, window)
     if padding.any():
         image = np.pad(image, [*padding, (0, 0)])

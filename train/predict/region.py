@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prep.scans.grid import Box, Shape, as_shape, bounding_box
+from prep.scans.grid import Box, Shape, as_shape, bounding_box, corners_of
 from train.config.run_folder import RunConfig
 from train.inputs.volumes import MARGINS_PER_PATCH
 
@@ -19,7 +19,7 @@ def region_of(classes: np.ndarray) -> np.ndarray:
     nothing.
     """
     box = bounding_box(classes)
-    return _corners(box) / classes.shape if box else EVERYTHING
+    return corners_of(box) / classes.shape if box else EVERYTHING
 
 
 def box_around(region: np.ndarray, shape: Shape, patch: Shape) -> Box:
@@ -55,17 +55,13 @@ def reached(views: Sequence[tuple[Sequence[np.ndarray], Box]]) -> Box:
 
 def grown(classes: np.ndarray, box: Box) -> np.ndarray | None:
     """A larger region if a structure runs into a face of the box, and so may go on beyond it."""
-    corners, found = _corners(box), bounding_box(classes[box])
+    corners, found = corners_of(box), bounding_box(classes[box])
     if found is None:
         return None
-    meets = _corners(found) + corners[0] == corners
+    meets = corners_of(found) + corners[0] == corners
     cut = meets & (corners != EVERYTHING * classes.shape)
     if not cut.any():
         return None
     # By half the box, so that a few rounds reach the scan's own faces.
     steps = cut * [[-1], [1]] * (corners[1] - corners[0]) / 2
     return np.clip((corners + steps) / classes.shape, 0, 1)
-
-
-def _corners(box: Box) -> np.ndarray:
-    return np.transpose([(side.start, side.stop) for side in box])

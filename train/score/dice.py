@@ -81,14 +81,16 @@ def score_case(case: str, confusion: np.ndarray, targets: Targets) -> CaseScores
     )
 
 
-def record_confusion(record: Record, predicted: np.ndarray, targets: Targets) -> np.ndarray:
-    """`predicted` holds classes on the record's source grid."""
-    truth = targets.class_table[record.source_label()]
-    return confusion_matrix(truth, row_major(predicted), len(targets.labels))
+def truth_of(record: Record, targets: Targets) -> np.ndarray:
+    """The classes to learn, or UNLABELLED, on the record's source grid."""
+    return targets.class_table[record.source_label()]
 
 
 def score_record(record: Record, predicted: np.ndarray, targets: Targets) -> CaseScores:
-    return score_case(record.case_id, record_confusion(record, predicted, targets), targets)
+    """`predicted` holds classes on the record's source grid."""
+    truth = truth_of(record, targets)
+    confusion = confusion_matrix(truth, row_major(predicted), len(targets.labels))
+    return score_case(record.case_id, confusion, targets)
 
 
 def summarise(cases: Sequence[CaseScores], targets: Targets, held_out: int) -> Scores:

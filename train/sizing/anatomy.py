@@ -15,10 +15,9 @@ import numpy as np
 
 from prep.records.record import Record
 from prep.scans.grid import Shape, Spacing, as_spacing, bounding_box
-from prep.voxels.locations import sample_locations
+from prep.voxels.locations import locate
 from prep.voxels.resample import coarse_axis, linear_weights, through
 from prep.voxels.rescale import Scale
-from prep.voxels.run_lengths import runs_of
 from train.config.run_folder import LabelFacts, Surveyed
 from train.config.targets import UNLABELLED, Targets
 
@@ -140,15 +139,13 @@ def survey(records: Iterable[Record], targets: Targets, stored_mm: Spacing) -> A
             structures = label * (label != UNLABELLED)
             ignored.append(np.mean(label == UNLABELLED))
         scanned.append(record.source_grid.spacing_mm)
-        if not (box := bounding_box(structures.T)):
+        located = locate(structures)
+        if not located.places:
             continue
-        extents.append([side.stop - side.start for side in box[::-1]])
-        runs, locations = runs_of(structures.T[box]), sample_locations(structures)
+        extents.append(located.region[1] - located.region[0])
         random = np.random.default_rng(number)
-        for own in np.unique(runs.classes):
-            value, part = targets.values[own], runs.of_classes([own])
-            sizes = np.bincount(part.components(), part.lengths)
-            places = locations[locations[:, 0] == own, 1:]
+        for own, places in located.places.items():
+            value, sizes = targets.values[own], located.component_voxels[own]
             pieces = int((sizes > min(_SPECK_VOXELS, _SPECK_SHARE * sizes.max())).sum())
             found[value][number] = Found(
                 int(sizes.sum()),

@@ -187,7 +187,7 @@ def _batch_dice(allotted: Allotment) -> tuple[bool, str]:
     if size.batch_size < 2 * allotted.sizer.device.count:
         return False, "a device has one patch at a time"
     drawn_from = (viewer.region if size.coarse_mm else viewer.scan)(size.spacing_mm)
-    held = math.prod(map(min, size.patch, drawn_from)) / math.prod(drawn_from)
+    held = viewer.covered(size.patch, drawn_from)
     if anatomy := viewer.anatomy:
         held *= min(map(len, anatomy.found.values()), default=0) / anatomy.cases
     if held < _HELD_FOR_OWN_DICE:

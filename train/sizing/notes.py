@@ -105,8 +105,7 @@ def _spacing_reason(sizer: Sizer, size: Size) -> str:
     else:
         reasons = [f"fitted to the budget, from the plan's {sizes_text(plan.spacing_mm)}"]
     if viewer.anatomy and viewer.anatomy.found:
-        region = viewer.region(size.spacing_mm)
-        covered = math.prod(map(min, size.patch, region)) / math.prod(region)
+        covered = viewer.covered(size.patch, viewer.region(size.spacing_mm))
         reasons.append(f"a patch covers {covered:.0%} of the box around the structures")
         value, ceiling = min(
             viewer.anatomy.ceilings(size.spacing_mm).items(), key=lambda one: one[1]

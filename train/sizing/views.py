@@ -91,6 +91,11 @@ class Viewer:
                 wanted = as_shape(np.clip(np.divide(side_mm, spacing_mm), wanted, scan))
         return shrunk(wanted, spacing_mm, int(voxels))
 
+    @staticmethod
+    def covered(patch: Shape, shape: Shape) -> float:
+        """The share of a box of that shape which one patch holds."""
+        return math.prod(map(min, patch, shape)) / math.prod(shape)
+
     def is_compact(self, spacing_mm: Spacing) -> bool:
         share = math.prod(self.region(spacing_mm)) / math.prod(self.scan(spacing_mm))
         return share <= _MOST_REGION_SHARE
