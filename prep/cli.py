@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from prep.storage import Storage
 
 COMMANDS = {
+    "list": "write the cases as understood to a CSV, which you can correct and give as --input",
     "check": "audit only: findings and report, no shards",
     "verify": "check every shard against the manifest",
     "extract": "write one case's stored image and label as NIfTI",
     "prune": "delete the shards that the manifest no longer names",
 }
+_SOURCES = "a DICOM export, a Decathlon or nnU-Net raw folder, a folder per case, or a CSV"
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m prep") -> int:
@@ -36,12 +38,18 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m prep") -> 
     parser = argparse.ArgumentParser(
         f"{program} {command}", description=COMMANDS[command], allow_abbrev=False
     )
-    parser.add_argument("--data", required=True, metavar="DATA", help="a converted data set")
+    if command == "list":
+        parser.add_argument("--input", required=True, metavar="SOURCE", help=_SOURCES)
+        parser.add_argument("--output", required=True, metavar="FILE.csv")
+        parser.add_argument("--overwrite", action="store_true", help="replace a file that differs")
+        add_source_arguments(parser)
+    else:
+        parser.add_argument("--data", required=True, metavar="DATA", help="a converted data set")
     if command == "extract":
         parser.add_argument("--case", required=True, metavar="ID")
         parser.add_argument("--output", required=True, metavar="DIR")
     options, beam_arguments = parser.parse_known_args(arguments)
-    run = {"verify": _verify, "extract": _extract, "prune": _prune}[command]
+    run = {"list": _list, "verify": _verify, "extract": _extract, "prune": _prune}[command]
     return run_command(lambda: run(_storage(beam_arguments), options))
 
 
@@ -69,7 +77,7 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
         "--input",
         required=True,
         metavar="SOURCE",
-        help="a Decathlon or nnU-Net raw folder, a folder per case, or a CSV",
+        help=_SOURCES,
     )
     add("--output", required=True, metavar="DIR" if command else "DATA", help="the folder to write")
     add(
@@ -135,6 +143,9 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
         image_patterns=options.image_pattern,
         label_pattern=options.label_pattern,
         drop_columns=options.drop_columns,
+        structures=options.structures,
+        if_absent=options.if_absent,
+        series=options.series,
         check_only=audit,
         beam_arguments=beam_arguments,
     )
@@ -161,6 +172,8 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
         else f"in {counted(result.shards, 'shard')} ({result.shards_written:,} newly written)"
     )
     warnings = counted(sum(not finding.rejects for finding in result.findings), "warning")
+    if result.test_cases:
+        print(f"The test set has {counted(result.test_cases, 'case')}, which no run trains on.")
     print(
         f"{counted(result.cases, 'case')} {done}, {result.rejected:,} rejected, {warnings}. See "
         f"{result.report}"
@@ -182,6 +195,16 @@ def _print_counters(counters: Mapping[str, int]) -> None:
     sys.stdout.flush()
 
 
+def _list(storage: "Storage", options: argparse.Namespace) -> int:
+    from prep.machine import collect_garbage_rarely
+    from prep.report.case_list import write_list
+    from prep.sources.case import listing_options
+
+    collect_garbage_rarely()
+    write_list(storage, options.input, options.output, listing_options(options), options.overwrite)
+    return 0
+
+
 def _verify(storage: "Storage", options: argparse.Namespace) -> int:
     from concurrent.futures import ThreadPoolExecutor
 
@@ -193,16 +216,19 @@ def _verify(storage: "Storage", options: argparse.Namespace) -> int:
     faults = []
     with (
         ThreadPoolExecutor(min(4, cores())) as pool,
-        progress_bar("Verifying", len(manifest.shards)) as bar,
+        progress_bar("Verifying", len(manifest.all_shards)) as bar,
     ):
         for fault in pool.map(
-            lambda shard: verify_shard(storage, options.data, shard), manifest.shards
+            lambda shard: verify_shard(storage, options.data, shard), manifest.all_shards
         ):
             faults += [fault] if fault else []
             bar.update()
     for fault in faults:
         print(f"error: {fault}", file=sys.stderr)
-    shards, cases = counted(len(manifest.shards), "shard"), counted(len(manifest.case_ids), "case")
+    shards, cases = (
+        counted(len(manifest.all_shards), "shard"),
+        counted(len(manifest.case_ids), "case"),
+    )
     print(
         f"{len(faults):,} of {shards} damaged."
         if faults

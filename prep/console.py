@@ -9,6 +9,8 @@ from typing import Any
 
 from prep.findings import BadCase, Finding, JobError, UsageError
 
+IF_ABSENT = ("unlabelled", "negative")
+
 
 def run_command(command: Callable[[], int]) -> int:
     """The exit status: 2 for the user's mistakes, 1 for the machine's.
@@ -88,11 +90,11 @@ def add_max_rejected(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+def add_source_arguments(parser: argparse.ArgumentParser, *, with_masks: bool = True) -> None:
     group = parser.add_argument_group("reading SOURCE")
     group.add_argument(
         "--layout",
-        choices=("paired", "folders", "scans"),
+        choices=("paired", "folders", "scans", "dicom"),
         help="only needed when the layout is ambiguous",
     )
     group.add_argument(
@@ -100,11 +102,35 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="in a folder per case, a channel's file, such as '*_t1.nii.gz'; one for each channel",
+        help="a channel's file in a case's folder, as '*_t1.nii.gz', or in SOURCE, as "
+        "'{patient}/{case}_t1.nii.gz'; one for each channel",
     )
     group.add_argument(
-        "--label-pattern", metavar="PATTERN", help="in a folder per case, the mask's file"
+        "--label-pattern",
+        metavar="PATTERN",
+        help="the mask's file likewise, or one for each structure, as 'masks/{structure}.nii.gz'",
     )
+    group.add_argument(
+        "--series",
+        action="append",
+        default=[],
+        metavar="TAG=PATTERN",
+        help="a channel's DICOM series, as Modality=CT or 'Modality=MR&SeriesDescription=*t2*'",
+    )
+    if with_masks:
+        group.add_argument(
+            "--structures",
+            metavar="SPEC",
+            help="the labels, as 'liver,kidney=kidney_left+kidney_right,tumour=GTV*' or "
+            "'spleen=1,kidney=2+3', or a file with that; default: all",
+        )
+        group.add_argument(
+            "--if-absent",
+            choices=IF_ABSENT,
+            default=IF_ABSENT[0],
+            help="what a named structure is in a case that lacks it; default: unlabelled, so that "
+            "it counts in no loss and no score",
+        )
     group.add_argument(
         "--align",
         action="store_true",

@@ -93,3 +93,10 @@ def gate() -> MemoryGate:
 @cache
 def _gate() -> MemoryGate:
     return MemoryGate(int(0.7 * available_bytes()))
+
+
+def cache_folder() -> str:
+    """Empty if the user has turned caching off."""
+    import platformdirs
+
+    return os.environ.get("VOXSHARD_CACHE", platformdirs.user_cache_dir("voxshard"))

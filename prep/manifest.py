@@ -5,10 +5,13 @@ import os
 import msgspec
 
 from prep.findings import UsageError
-from prep.plan import FORMAT_VERSION, Plan
+from prep.plan import Plan
 from prep.scans.grid import Shape
 from prep.storage import Storage, check_version, read_json
 
+# A data set is written as version 1 unless it is partly labelled. A reader of version 1 would take
+# what is not annotated for background.
+PLAIN_VERSION, PARTLY_LABELLED_VERSION = 1, 2
 MANIFEST_FILE = "manifest.json"
 SHARD_FOLDER = "shards"
 REBUILD = "Delete that shard and run the conversion again: only it is rebuilt."
@@ -26,6 +29,8 @@ class Shard(msgspec.Struct, frozen=True):
     erased_labels: dict[str, tuple[int, ...]] = {}
     # By case, the same as in the records, so that their statistics need no pass over the voxels.
     covariates: dict[str, dict[str, str]] = {}
+    # By case, the label values that it is not annotated for.
+    unlabelled: dict[str, tuple[int, ...]] = {}
 
 
 class Rejected(msgspec.Struct, frozen=True):
@@ -49,10 +54,19 @@ class Manifest(msgspec.Struct, frozen=True):
     shards: tuple[Shard, ...]
     rejected: tuple[Rejected, ...]
     plan: Plan | None
+    test: tuple[str, ...] = ()
+    # Apart from `shards`, so that no reader trains on them by mistake.
+    test_shards: tuple[Shard, ...] = ()
+    # The text of --structures, if it was given.
+    structures: str = ""
+
+    @property
+    def all_shards(self) -> tuple[Shard, ...]:
+        return self.shards + self.test_shards
 
     @property
     def case_ids(self) -> list[str]:
-        return [id for shard in self.shards for id in shard.cases]
+        return [id for shard in self.all_shards for id in shard.cases]
 
     @property
     def folds_by_case(self) -> dict[str, int]:
@@ -67,5 +81,5 @@ def read_manifest(storage: Storage, data: str) -> Manifest:
             f"{data} holds no {MANIFEST_FILE}, so it is not a finished data set. "
             "Make one with: python -m prep --input SOURCE --output DATA"
         )
-    check_version(storage, path, FORMAT_VERSION)
+    check_version(storage, path, PARTLY_LABELLED_VERSION)
     return read_json(storage, path, Manifest)

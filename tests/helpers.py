@@ -97,7 +97,7 @@ def read_json(path):
 
 def records(data):
     storage = Storage()
-    shards = read_manifest(storage, str(data)).shards
+    shards = read_manifest(storage, str(data)).all_shards
     return {
         record.case_id: record
         for shard in shards
@@ -123,9 +123,8 @@ def findings(data):
 
 
 def survey(images, label, **settings):
-    return survey_case(
-        [images] if isinstance(images, str) else images, label, SurveySettings(**settings)
-    )
+    images = (images,) if isinstance(images, str) else tuple(images)
+    return survey_case(Case("case", images, label), SurveySettings(**settings))
 
 
 def rejection(images, label, **settings):

@@ -8,12 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import save, volumes, write_csv
+from tests.dicom_files import Series, ct, planned_case
+from tests.helpers import convert, save, volumes, write_csv
 from tests.train.runs import take_no_steps
 
 ROOT = Path(__file__).parents[1]
 # In the order in which a user meets them. The benchmarks and the examples have tests of their own.
-PAGES = ["README.md", *(f"docs/{n}.md" for n in ("data", "training", "predicting", "dataflow"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{n}.md" for n in ("data", "clinical", "training", "predicting", "dataflow")),
+]
 STAND_INS = {"SOURCE": "cases.csv", "ID": "c0", "RAW": "cases.csv"}
 
 
@@ -38,13 +42,17 @@ def folder(tmp_path, monkeypatch):
     rows = []
     for n in range(6):
         image, mask = volumes(n)
-        for name in (f"new-scans/c{n}", f"sarcoma/c{n}/CT_image", "scan"):
+        for name in (f"new-scans/c{n}", f"sarcoma/c{n}/CT_image", f"scans/img/p_{n}", "scan"):
             save(f"{name}.nii.gz", image)
-        for name in (f"new-labels/c{n}", f"sarcoma/c{n}/CT_mask"):
+        for name in (f"new-labels/c{n}", f"sarcoma/c{n}/CT_mask", f"scans/seg/p_{n}"):
             save(f"{name}.nii.gz", mask)
         files = {"image": f"new-scans/c{n}.nii.gz", "label": f"new-labels/c{n}.nii.gz"}
         rows.append({"case": f"c{n}", **files, "fold": n % 2, "age": n, "site": "a", "sex": "f"})
     write_csv("cases.csv", rows)
+    tested = write_csv("tested.csv", [*rows, rows[0] | {"case": "t", "fold": "test"}])
+    assert convert(tested, tmp_path / "tested") == 0
+    planned_case(tmp_path / "pacs/a", 0)
+    Series(number=2, modality="PT").slices(tmp_path / "pacs/a/S3", ct(1))
     return tmp_path
 
 
@@ -55,7 +63,9 @@ def test_the_manuals_commands_and_python_run(folder):
         if words in ran:
             continue
         # Each of these is another start, and must not disturb the folders that later pages use.
-        apart = "sarcoma" in words or "--covariates" in words
+        apart = "list" not in words and {"sarcoma", "scans", "pacs", "pacs.csv", "--covariates"} & {
+            *words
+        }
         if apart:
             words[words.index("--output") + 1] = f"apart-{len(ran)}"
         module = f"{words[0]}.{'__main__' if '.' in words[0] else 'cli'}"

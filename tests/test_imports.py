@@ -11,7 +11,7 @@ ORDER = {
     "prep": "findings limits machine ahead console remote storage plan scans manifest pictures "
     "sources structures loading voxels survey planning audit assign records report job cli",
     "train": "config model augment score backend inputs predict sizing fit cross_validate "
-    "evaluate export doctor api arguments cli",
+    "evaluate testing export doctor api arguments cli",
 }
 
 

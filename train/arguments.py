@@ -120,7 +120,17 @@ def add_predict(parser: argparse.ArgumentParser, _: str) -> None:
     _add_backend(parser)
     _add_precision(parser, "auto")
     add_max_rejected(parser)
-    add_source_arguments(parser)
+    add_source_arguments(parser, with_masks=False)
+
+
+def add_test(parser: argparse.ArgumentParser, _: str) -> None:
+    add = parser.add_argument
+    _add_model(parser)
+    add("--data", required=True, metavar="DATA", help="the output of python -m prep")
+    add("--output", required=True, metavar="DIR", help="gets report.html, JSON, CSV and masks/")
+    _add_tolerance(parser)
+    _add_backend(parser)
+    _add_precision(parser, "auto")
 
 
 def add_evaluate(parser: argparse.ArgumentParser, _: str) -> None:
@@ -142,13 +152,7 @@ def add_evaluate(parser: argparse.ArgumentParser, _: str) -> None:
     add("--images", metavar="DIR", help="scans named by case, to draw on if SOURCE has none")
     add("--labels", metavar="FILE", help="JSON with the labels and regions to score")
     add("--ignore-label", type=at_least(1), metavar="VALUE", help="a true value to leave out")
-    add(
-        "--tolerance-mm",
-        type=_distance,
-        default=1.0,
-        metavar="MM",
-        help="of surface Dice; default: 1",
-    )
+    _add_tolerance(parser)
     add(
         "--only-predicted",
         action="store_true",
@@ -175,6 +179,16 @@ def add_doctor(parser: argparse.ArgumentParser, _: str) -> None:
 def _add_backend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend", choices=BACKENDS, help="default: tensorflow if it is installed, else jax"
+    )
+
+
+def _add_tolerance(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tolerance-mm",
+        type=_distance,
+        default=1.0,
+        metavar="MM",
+        help="of surface Dice; default: 1",
     )
 
 

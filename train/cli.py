@@ -4,18 +4,15 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from prep.console import run_command
 from train import arguments
 from train.backend.startup import choose_backend, start_backend
 
-if TYPE_CHECKING:
-    from prep.sources.case import ListingOptions
-
 COMMANDS = {
     "predict": "write a mask for each scan, on the scan's own grid",
     "evaluate": "score any tool's masks against the truth",
+    "test": "score a model on the test set of a converted data set",
     "cross-validate": "train every fold, pool their scores, and leave them as one model",
     "export": "write a SavedModel and ONNX, with a model card",
     "doctor": "try the device, and say what to mend if it cannot be used",
@@ -40,6 +37,7 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m train") ->
     add_arguments, run = {
         "predict": (arguments.add_predict, _predict),
         "evaluate": (arguments.add_evaluate, _evaluate),
+        "test": (arguments.add_test, _test),
         "doctor": (arguments.add_doctor, _doctor),
         "export": (arguments.add_export, _export),
     }.get(command, (arguments.add_training, lambda options: _train(options, command, started)))
@@ -85,14 +83,9 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
     return 0
 
 
-def _listing(options: argparse.Namespace) -> "ListingOptions":
-    from prep.sources.case import ListingOptions
-
-    return ListingOptions(options.layout, tuple(options.image_pattern), options.label_pattern)
-
-
 def _predict(options: argparse.Namespace) -> int:
     from prep.machine import reuse_freed_memory
+    from prep.sources.case import listing_options
     from train.predict.masks import Options, predict_source
 
     reuse_freed_memory()
@@ -107,13 +100,14 @@ def _predict(options: argparse.Namespace) -> int:
         whole_scan=options.whole_scan,
     )
     rejected = predict_source(
-        options.model, options.input, options.output, _listing(options), chosen
+        options.model, options.input, options.output, listing_options(options), chosen
     )
     return 3 if rejected > options.max_rejected else 0
 
 
 def _evaluate(options: argparse.Namespace) -> int:
     from prep.machine import reuse_freed_memory
+    from prep.sources.case import listing_options
     from train.evaluate.pairs import Request
     from train.evaluate.run import evaluate
 
@@ -122,7 +116,7 @@ def _evaluate(options: argparse.Namespace) -> int:
         predictions=tuple(options.predictions),
         truth=options.truth,
         output=options.output,
-        listing=_listing(options),
+        listing=listing_options(options),
         images=options.images,
         labels=options.labels,
         ignore_label=options.ignore_label,
@@ -131,6 +125,18 @@ def _evaluate(options: argparse.Namespace) -> int:
         align=options.align,
     )
     return 3 if evaluate(request) > options.max_rejected else 0
+
+
+def _test(options: argparse.Namespace) -> int:
+    from prep.machine import reuse_freed_memory
+    from train.testing.run import score_test_set
+
+    reuse_freed_memory()
+    _choose_backend(options.backend)
+    score_test_set(
+        options.model, options.data, options.output, options.precision, options.tolerance_mm
+    )
+    return 0
 
 
 def _doctor(options: argparse.Namespace) -> int:

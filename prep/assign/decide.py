@@ -8,12 +8,12 @@ import msgspec
 from prep.assign.folds import FOLDS, assign_folds
 from prep.assign.shards import Member, ShardTask, pack_shards
 from prep.audit.unlike_plan import REPLAN, cohort_drift, renamed_channels, unlike_plan
-from prep.findings import BadCase, Finding, counted, first_few
+from prep.findings import BadCase, Finding, UsageError, counted, first_few
 from prep.manifest import Manifest
 from prep.plan import Plan
 from prep.planning.derive import Histograms, derive_plan
 from prep.scans.grid import Shape
-from prep.sources.case import Description
+from prep.sources.case import TEST, Description
 from prep.sources.splits import Splits
 from prep.structures.masks import describe_counts
 from prep.survey.cache import Surveyed
@@ -58,9 +58,8 @@ def decide(
     readable = [(one, one.summary) for one in surveyed if one.summary is not None]
     if not readable:
         return Decision(earlier_choices.plan, FOLDS, (), tuple(findings))
-    plan = earlier_choices.plan or derive_plan(
-        [summary for _, summary in readable], histograms, description
-    )
+    _require_numbers([summary for _, summary in readable], description)
+    plan = earlier_choices.plan or derive_plan(_not_for_testing(readable), histograms, description)
     accepted, shapes = [], {}
     for one, summary in readable:
         try:
@@ -77,7 +76,7 @@ def decide(
         ]
     if not accepted:
         return Decision(plan, FOLDS, (), tuple(findings))
-    summaries = [summary for _, summary in accepted]
+    summaries = _not_for_testing(accepted)
     findings += _unused_labels(summaries, plan)
     if earlier_choices.plan:
         findings += cohort_drift(summaries, plan) + renamed_channels(description, plan)
@@ -96,9 +95,31 @@ def decide(
     return Decision(
         plan,
         fold_count,
-        tuple(pack_shards(members, plan, last.shards if last else ())),
+        tuple(pack_shards(members, plan, last.all_shards if last else ())),
         tuple(findings),
     )
+
+
+def _not_for_testing(cases: Sequence[tuple[Surveyed, CaseSummary]]) -> list[CaseSummary]:
+    if summaries := [summary for one, summary in cases if one.case.fold != TEST]:
+        return summaries
+    raise UsageError(
+        "every usable case is a test case, which leaves none to plan from or train on. To score a "
+        "model on them, use python -m train predict, then evaluate."
+    )
+
+
+def _require_numbers(summaries: Sequence[CaseSummary], description: Description) -> None:
+    """Those in `--structures`. Listing has checked its names."""
+    if not all(summary.renumbered_from for summary in summaries):
+        return
+    found = {value for summary in summaries for value in summary.renumbered_from}
+    wanted = [one for entry in description.spec for one in entry.patterns if one.isdecimal()]
+    if unmatched := [number for number in wanted if int(number) not in found]:
+        raise UsageError(
+            f"--structures names {first_few(unmatched)}, which no mask holds. The masks hold "
+            f"{first_few(sorted(found), 60)}."
+        )
 
 
 def _admit(summary: CaseSummary, plan: Plan) -> Shape:

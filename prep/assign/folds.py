@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from prep.findings import Finding, UsageError, counted, first_few
+from prep.sources.case import TEST
 from prep.sources.splits import TRAIN_ONLY, Splits
 from prep.survey.cache import Surveyed
 
@@ -19,14 +20,14 @@ def assign_folds(
 ) -> tuple[dict[str, int], int, list[Finding]]:
     """The fold of each case, the number of folds, and warnings.
 
-    `--splits` comes first, then the CSV's column, then the fold of an earlier conversion.
+    A test case stays one. For the others `--splits` comes first, then the CSV's column, then the
+    fold of an earlier conversion.
     """
-    ids = [one.case.id for one in cases]
-    given = (
-        splits.folds
-        if splits
-        else {c.case.id: c.case.fold for c in cases if c.case.fold is not None}
-    )
+    tests = {one.case.id for one in cases if one.case.fold == TEST}
+    ids = [one.case.id for one in cases if one.case.id not in tests]
+    own = {one.case.id: one.case.fold for one in cases if one.case.fold is not None}
+    given = splits.folds if splits else {id: fold for id, fold in own.items() if fold != TEST}
+    earlier = {id: fold for id, fold in earlier.items() if fold != TEST}
     if splits and not given.keys() & ids:
         raise UsageError(
             f"--splits names {first_few(given, 3)}, but the cases are {first_few(ids, 3)}. Use "
@@ -41,6 +42,12 @@ def assign_folds(
     # A column that names one fold marks the cases to hold out, and the others must not join them.
     closed = bool(splits) or (bool(given) and len(choices) == 1)
     groups, findings = _groups(cases)
+    findings += [
+        _test_leak(group, tests)
+        for group in groups
+        if 0 < len(tests.intersection(group)) < len(group)
+    ]
+    groups = [rest for group in groups if (rest := [id for id in group if id not in tests])]
     sizes = Counter(folds.values())
     unnamed = []
     # Large groups go first, to balance well. The hash keeps one site's ids out of one fold.
@@ -81,7 +88,18 @@ def assign_folds(
         findings.append(
             Finding("not-in-splits", cause, "Add them to the file to have them scored.")
         )
-    return folds, max(*choices, *folds.values()) + 1, findings
+    return folds | dict.fromkeys(tests, TEST), max([*choices, *folds.values()]) + 1, findings
+
+
+def _test_leak(group: Sequence[str], tests: set[str]) -> Finding:
+    tested, trained = (
+        [id for id in group if (id in tests) == is_test] for is_test in (True, False)
+    )
+    cause = (
+        f"this test case is one patient or one scan with {first_few(trained)}, outside the test "
+        "set, so test scores will be too high"
+    )
+    return Finding("fold-leak", cause, "Put all of them in the test set, or none.", case=tested[0])
 
 
 def _groups(cases: Sequence[Surveyed]) -> tuple[list[list[str]], list[Finding]]:

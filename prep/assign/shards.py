@@ -12,6 +12,7 @@ from prep.limits import record_bytes
 from prep.manifest import SHARD_FOLDER, Shard
 from prep.plan import Plan
 from prep.scans.grid import Shape
+from prep.sources.case import TEST
 from prep.sources.splits import TRAIN_ONLY
 from prep.survey.cache import Surveyed
 
@@ -86,5 +87,5 @@ def _path(members: list[Member], plan: Plan) -> str:
         assert summary is not None
         content = [case.id, member.fold, case.patient, case.covariates, summary.content_digest]
         digest.update(msgspec.json.encode(content, order="sorted"))
-    fold = "train" if members[0].fold == TRAIN_ONLY else f"fold{members[0].fold}"
+    fold = {TRAIN_ONLY: "train", TEST: "test"}.get(members[0].fold, f"fold{members[0].fold}")
     return f"{SHARD_FOLDER}/{fold}-{digest.hexdigest()[:24]}.tfrecord.gz"

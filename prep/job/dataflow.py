@@ -37,6 +37,11 @@ def run_on_dataflow(job: Job, beam_arguments: Sequence[str], workers: int | None
     if not (dry_run or leaves or cloud.template_location):
         path = f"{cloud.temp_location.rstrip('/')}/voxshard-{uuid.uuid4().hex}.json"
         job = msgspec.structs.replace(job, result_file=path)
+    # Only a worker can tell whether SOURCE is a large export, and all workers must reach the cache.
+    listing = msgspec.structs.replace(
+        job.listing, cache=f"{cloud.temp_location.rstrip('/')}/voxshard"
+    )
+    job = msgspec.structs.replace(job, listing=listing, reads_headers=True)
     try:
         pipeline = beam.Pipeline(options=options)
     except ValueError as error:

@@ -8,12 +8,20 @@ import msgspec
 from prep.assign.decide import Decision, SettledEarlier
 from prep.findings import Finding, UsageError, first_few
 from prep.job.settings import Job
-from prep.manifest import MANIFEST_FILE, Manifest, Rejected, Shard
-from prep.plan import FORMAT_VERSION, PLAN_FILE, Plan
+from prep.manifest import (
+    MANIFEST_FILE,
+    PARTLY_LABELLED_VERSION,
+    PLAIN_VERSION,
+    Manifest,
+    Rejected,
+    Shard,
+)
+from prep.plan import PLAN_FILE, Plan
 from prep.records.tfrecord import COMPRESSION
 from prep.report.page import REPORT_FILE, render_report
 from prep.report.text import FINDINGS_FILE, findings_csv
-from prep.sources.case import Description
+from prep.sources.case import TEST, Description
+from prep.sources.spec import spec_text
 from prep.storage import write_json
 from prep.survey.cache import read_cached
 
@@ -33,6 +41,8 @@ class Result(msgspec.Struct, frozen=True):
     plan_is_new: bool
     report: str
     counters: dict[str, int] = {}
+    # How many of `cases` are in the test set.
+    test_cases: int = 0
 
 
 def finish(
@@ -82,14 +92,18 @@ def finish(
             Rejected(f.case, f.cause, f.code, f.file, f.remedy, folds.get(f.case))
             for f in rejections
         )
+        tests = tuple(shard for shard in shards if shard.fold == TEST)
         manifest = Manifest(
-            FORMAT_VERSION,
+            PARTLY_LABELLED_VERSION if any(one.unlabelled for one in shards) else PLAIN_VERSION,
             COMPRESSION,
             decision.fold_count,
             description.columns,
-            tuple(shards),
+            tuple(shard for shard in shards if shard.fold != TEST),
             rejected,
             decision.plan,
+            tuple(sorted(id for shard in tests for id in shard.cases)),
+            tests,
+            spec_text(description.spec),
         )
         write_json(storage, path(MANIFEST_FILE), manifest)
     return Result(
@@ -101,6 +115,7 @@ def finish(
         plan=decision.plan,
         plan_is_new=earlier.plan is None,
         report=path(REPORT_FILE),
+        test_cases=sum(member.fold == TEST for member in decision.members),
     )
 
 

@@ -2,6 +2,7 @@
 
     list → survey each case → decide (plan, folds, shards) → write each shard → finish
 
+For a large DICOM export, workers first read the headers that listing will need into its cache.
 Only paths and summaries pass between steps, never voxels.
 """
 
@@ -25,7 +26,8 @@ from prep.job.settings import Job
 from prep.manifest import Shard
 from prep.plan import Plan
 from prep.records.shard import existing_shard, write_shard
-from prep.sources.case import Case, Description
+from prep.sources.case import TEST, Case, Description
+from prep.sources.headers import MOST_UNREAD, Batch, Headers, Unread
 from prep.storage import write_json
 from prep.survey.cache import Surveyed, cached_survey
 from prep.survey.intensities import BINS, Histogram, HistogramKey
@@ -36,9 +38,12 @@ Totals = dict[HistogramKey, np.ndarray]
 
 def build_graph(pipeline: beam.Pipeline, job: Job, events: Events) -> None:
     one, each = beam.pvalue.AsSingleton, beam.pvalue.AsIter
-    listed = (
-        pipeline | beam.Impulse() | "List" >> _step(_List(job, events), "description", "earlier")
-    )
+    start, waits = pipeline | beam.Impulse(), []
+    if job.reads_headers:
+        unread = start | "Find headers" >> _step(_Find(job, events))
+        read = _spread(unread.main, "headers") | "Read headers" >> _step(_Headers(job, events))
+        waits = [each(read.main)]
+    listed = start | "List" >> _step(_List(job, events), "description", "earlier", side=waits)
     description, earlier = one(listed.description), one(listed.earlier)
     surveys = _spread(listed.main, "cases") | "Survey" >> _step(
         _Survey(job, events), "histograms", side=[description]
@@ -100,8 +105,27 @@ class _Step(beam.DoFn):
     run: Any
 
 
-class _List(_Step):
+class _Find(_Step):
     def run(self, counts: Counter[str], _: bytes) -> Iterator[Any]:
+        try:
+            self.job.list_cases(MOST_UNREAD)
+        except Unread as unread:
+            self.events.send(
+                "stage", ["Reading headers", sum(len(b.names) for b in unread.batches)]
+            )
+            yield from enumerate(unread.batches)
+
+
+class _Headers(_Step):
+    def run(self, counts: Counter[str], batch: Batch) -> Iterator[int]:
+        Headers(self.job.storage, batch.keywords, self.job.listing.cache).read(batch)
+        counts["files"] = len(batch.names)
+        self.events.send("done", len(batch.names))
+        yield len(batch.names)
+
+
+class _List(_Step):
+    def run(self, counts: Counter[str], *_: object) -> Iterator[Any]:
         source = self.job.list_cases()
         yield beam.pvalue.TaggedOutput("description", source.description)
         yield beam.pvalue.TaggedOutput("earlier", self.job.read_earlier_choices(source.description))
@@ -118,7 +142,7 @@ class _Survey(_Step):
         self.events.send("done", 1)
         # As bytes, because Beam weighs a side input by walking every object in it.
         yield pickle.dumps(Surveyed(case, key, survey.summary, survey.findings))
-        for keyed in survey.histograms:
+        for keyed in survey.histograms if case.fold != TEST else ():
             yield beam.pvalue.TaggedOutput("histograms", keyed)
 
 

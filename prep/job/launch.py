@@ -4,16 +4,22 @@ import argparse
 import os
 from collections.abc import Iterable, Sequence
 
-from prep.findings import counted
+import msgspec
+
+from prep.console import IF_ABSENT
+from prep.findings import UsageError, counted
 from prep.job.buckets import storage_with_buckets
 from prep.job.finish import Result
 from prep.job.options import import_beam
 from prep.job.retry import retrying
 from prep.job.settings import Job
+from prep.machine import cache_folder
 from prep.records.dataset import remove_partial_files
 from prep.remote import absolute, scheme_of
 from prep.sources.arrays import SPOOL_TABLE, SPOOLED, spool
 from prep.sources.case import ListingOptions
+from prep.sources.headers import MOST_UNREAD, Unread
+from prep.sources.spec import read_spec, spec_text
 from prep.storage import Path, Storage, exclusive
 
 
@@ -32,6 +38,9 @@ def convert(
     image_patterns: Sequence[str] = (),
     label_pattern: str | None = None,
     drop_columns: Sequence[str] = (),
+    structures: Path | None = None,
+    if_absent: str = "unlabelled",
+    series: str | Sequence[str] = (),
     check_only: bool = False,
     beam_arguments: Sequence[str] = (),
 ) -> Result | None:
@@ -41,13 +50,26 @@ def convert(
     Bad cases do not raise: see the result's `rejected` and `findings`. There is no result only if
     a job was submitted to Dataflow and not waited for.
     """
-    table = os.path.join(output, SPOOL_TABLE)
+    if if_absent not in IF_ABSENT:
+        raise UsageError(f"if_absent is {if_absent!r}. Use {' or '.join(IF_ABSENT)}.")
+    table, storage = os.path.join(output, SPOOL_TABLE), storage_with_buckets(beam_arguments)
+    spec = None if structures is None else os.fspath(structures)
+    if spec and not scheme_of(spec):  # Read here, as a worker may lack the file.
+        spec = spec_text(read_spec(storage, spec))
     job = Job(
-        storage=storage_with_buckets(beam_arguments),
+        storage=storage,
         source=_whole(source if isinstance(source, str | os.PathLike) else table),
         output=_whole(output),
         listing=ListingOptions(
-            layout, tuple(image_patterns), label_pattern, tuple(drop_columns), _whole(output)
+            layout,
+            tuple(image_patterns),
+            label_pattern,
+            tuple(drop_columns),
+            _whole(output),
+            series=(series,) if isinstance(series, str) else tuple(series),
+            structures=spec,
+            absent_is_negative=if_absent == "negative",
+            cache=cache_folder(),
         ),
         modalities=(modality,) if isinstance(modality, str) else tuple(modality),
         labels_file=_whole(labels) if labels else None,
@@ -79,7 +101,10 @@ def _run(job: Job, beam_arguments: Sequence[str], workers: int | None) -> Result
         from prep.job.dataflow import run_on_dataflow
 
         return run_on_dataflow(job, beam_arguments, workers)
-    retrying(lambda: _announce(job))
+    try:
+        retrying(lambda: _announce(job))
+    except Unread:
+        job = msgspec.structs.replace(job, reads_headers=True)
     import_beam()
     from prep.job.local import local_options, run_locally
 
@@ -92,7 +117,7 @@ def _run(job: Job, beam_arguments: Sequence[str], workers: int | None) -> Result
 
 def _announce(job: Job) -> None:
     """The graph lists too, on a worker. Doing it here first stops a mistake before Beam loads."""
-    listed = job.list_cases()
+    listed = job.list_cases(MOST_UNREAD)
     description = listed.description
     job.read_earlier_choices(description)
     print(f"Found {counted(len(listed.cases), 'case')}; layout: {description.layout}.", flush=True)

@@ -1,14 +1,17 @@
 """What a job is asked to do. Every worker gets a copy."""
 
 import os
+import shlex
 
 import msgspec
 
 from prep.assign.decide import SettledEarlier
 from prep.audit.unlike_plan import check_declared
-from prep.manifest import MANIFEST_FILE, read_manifest
-from prep.plan import PLAN_FILE, read_plan
+from prep.findings import UsageError
+from prep.manifest import MANIFEST_FILE, Manifest, read_manifest
+from prep.plan import PLAN_FILE, Plan, read_plan
 from prep.planning.derive import is_ct
+from prep.sources.arrays import SPOOL_TABLE
 from prep.sources.case import Description, ListingOptions, Source
 from prep.sources.dataset_json import read_labels_file
 from prep.sources.listing import list_source
@@ -31,34 +34,48 @@ class Job(msgspec.Struct, frozen=True):
     check_only: bool
     # Where a job on a cluster leaves its result for a launcher that waits.
     result_file: str | None = None
+    # Whether the graph starts by reading headers into the cache.
+    reads_headers: bool = False
 
-    def list_cases(self) -> Source:
+    def list_cases(self, most_unread: int | None = None) -> Source:
         """SOURCE, with the flags in place of what it declares."""
-        source = list_source(self.storage, self.source, self.listing)
-        description = msgspec.structs.replace(
-            source.description,
-            modalities=self.modalities or source.description.modalities,
-            labels=read_labels_file(self.storage, self.labels_file)
-            if self.labels_file
-            else source.description.labels,
+        plan, labels = self._standing_plan(), self.labels_file
+        options = msgspec.structs.replace(
+            self.listing,
+            labels=read_labels_file(self.storage, labels) if labels else None,
+            planned={label.value: label.name for label in plan.labels} if plan else {},
+            most_unread=most_unread,
         )
-        return Source(description, source.cases)
+        last = None if options.structures or self.replan else self._last_manifest()
+        if last and last.structures:
+            raise UsageError(
+                f"{self.output} was converted with --structures {shlex.quote(last.structures)}. "
+                "Give that again, or pass --replan to convert without it."
+            )
+        source = list_source(self.storage, self.source, options)
+        return source.described(modalities=self.modalities or source.description.modalities)
+
+    def _standing_plan(self) -> Plan | None:
+        own = os.path.join(self.output, PLAN_FILE)
+        path = self.plan_file or (own if self.storage.is_file(own) and not self.replan else None)
+        return read_plan(self.storage, path) if path else None
+
+    def _last_manifest(self) -> Manifest | None:
+        converted = self.storage.is_file(os.path.join(self.output, MANIFEST_FILE))
+        return read_manifest(self.storage, self.output) if converted else None
 
     def read_earlier_choices(self, description: Description) -> SettledEarlier:
-        storage, own_plan = self.storage, os.path.join(self.output, PLAN_FILE)
-        converted = storage.is_file(os.path.join(self.output, MANIFEST_FILE))
-        plan_file = self.plan_file or (
-            own_plan if storage.is_file(own_plan) and not self.replan else None
-        )
-        plan = read_plan(storage, plan_file) if plan_file else None
+        storage, plan = self.storage, self._standing_plan()
         if plan is not None:
             check_declared(description, plan)
         return SettledEarlier(
             plan,
-            read_manifest(storage, self.output) if converted else None,
+            self._last_manifest(),
             read_splits(storage, self.splits_file) if self.splits_file else None,
         )
 
     def survey_settings(self, description: Description) -> SurveySettings:
         labels = tuple(description.labels.names) if description.labels else None
-        return SurveySettings(self.align, labels, any(map(is_ct, description.modalities)))
+        # An array has no header of its own, so a smaller label is a mistake and not a crop.
+        pads = not self.source.endswith(SPOOL_TABLE)
+        return SurveySettings(self.align, labels, any(map(is_ct, description.modalities)), pads)

@@ -11,16 +11,16 @@ import msgspec
 from prep.findings import Finding
 from prep.remote import absolute, scheme_of
 from prep.scans import files
-from prep.sources.case import Case
+from prep.sources.case import Case, without_parts
 from prep.storage import Storage
 
 
 @contextmanager
 def fetched(storage: Storage, case: Case) -> Iterator[tuple[Case, Callable[[Finding], Finding]]]:
-    """The case with local paths, and a function that puts the user's own back into a finding."""
-    remote = [scan for scan in case.scans if scheme_of(scan)]
+    """The case with local paths, and a function that gives a finding the paths to show."""
+    remote = [scan for scan in case.scans if scheme_of(files.name_of(scan))]
     if not remote:
-        yield case, lambda finding: finding
+        yield case, lambda finding: without_parts(finding, case.hidden)
         return
     with tempfile.TemporaryDirectory(prefix="voxshard-") as folder:
         # The bucket's layout is kept, as a header finds its data by a relative path.
@@ -29,10 +29,12 @@ def fetched(storage: Storage, case: Case) -> Iterator[tuple[Case, Callable[[Find
 
         def relocated(finding: Finding) -> Finding:
             cause, file = finding.cause, finding.file
-            for scheme in set(map(scheme_of, remote)):
+            for scheme in {scheme_of(files.name_of(scan)) for scan in remote}:
                 here, there = f"{folder}/{scheme}:/", f"{scheme}://"
                 cause, file = cause.replace(here, there), file.replace(here, there)
-            return msgspec.structs.replace(finding, cause=cause, file=file)
+            return without_parts(
+                msgspec.structs.replace(finding, cause=cause, file=file), case.hidden
+            )
 
         for path in {path for scan in remote for path in files.members(storage, scan)}:
             if scheme_of(path) and (stat := storage.stat(path)):
@@ -41,5 +43,4 @@ def fetched(storage: Storage, case: Case) -> Iterator[tuple[Case, Callable[[Find
                     shutil.copyfileobj(source, target)
                     if target.tell() != stat.size:
                         raise OSError(f"{path} gave {target.tell():,} of its {stat.size:,} bytes")
-        images, label = tuple(map(local, case.images)), case.label and local(case.label)
-        yield msgspec.structs.replace(case, images=images, label=label), relocated
+        yield case.moved(local), relocated

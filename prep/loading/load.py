@@ -10,12 +10,17 @@ import numpy as np
 from prep.findings import BadCase, Finding, counted
 from prep.limits import check_size
 from prep.scans.align import Placement, place
+from prep.scans.files import Series
 from prep.scans.formats import open_scan
 from prep.scans.grid import Box, Grid, bounding_box, whole
-from prep.scans.scan import Scan
-from prep.structures.masks import Mask, read_mask
+from prep.scans.scan import Scan, not_3d
+from prep.sources.case import Choice
+from prep.structures.assemble import OpenMask, open_mask
+from prep.structures.masks import Mask
 
 _SHEAR_DEGREES = 0.5
+# One file, or several: each with the name of its one structure, or with none.
+Label = str | Scan | Sequence[tuple[str, str]] | None
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class OpenCase:
 
     grid: Grid
     images: tuple[Placement, ...]
-    mask: Placement | None
+    mask: OpenMask | None
     warnings: tuple[Finding, ...]
 
     @property
@@ -58,25 +63,12 @@ class OpenCase:
 
     def load(self, declared_labels: Collection[int] | None = None) -> LoadedCase:
         warnings = list(self.warnings)
-        mask = self.load_mask(declared_labels)
+        mask = self.mask.load(declared_labels, warnings) if self.mask else None
         channels = [channel for image in self.images for channel in _read_channels(image, warnings)]
         box = _content_box(channels)
         for index in range(len(channels)):  # In place, so that each uncropped array is freed.
             channels[index] = np.asfortranarray(channels[index][box], np.float32)
         return LoadedCase(channels, self.grid, box, mask, tuple(warnings))
-
-    def load_mask(self, declared: Collection[int] | None) -> Mask | None:
-        if self.mask is None:
-            return None
-        scan = self.mask.scan
-        mask = read_mask(scan.read()[..., 0], declared, scan.path)
-        classes = np.asfortranarray(self.mask.apply(mask.classes, order=0, fill=0))
-        if self.mask.resamples and len(mask.values) > 1 and not classes.any():
-            cause = "nothing that the mask marks lies within the image"
-            raise BadCase(
-                "other-grid", cause, "Check that the mask belongs to this scan.", scan.path
-            )
-        return Mask(classes, mask.values)
 
 
 @contextmanager
@@ -94,36 +86,39 @@ def faults_as_bad_case(path: str) -> Iterator[None]:
 
 
 def open_case(
-    images: Sequence[str | Scan], label: str | Scan | None = None, *, align: bool = False
+    images: Sequence[str | Series | Scan],
+    label: Label = None,
+    choice: Choice | None = None,
+    *,
+    align: bool = False,
+    pads: bool = True,
 ) -> OpenCase:
     scans = [one if isinstance(one, Scan) else open_scan(one) for one in images]
+    for scan in scans:
+        if scan.grid.shape[2] == 1:
+            raise not_3d(scan.grid.shape, scan.path)
     first = scans[0]
     grid = first.grid.in_ras_order()
     channels = sum(scan.channels for scan in scans)
     check_size(grid.shape, channels, "the case is", "Crop or downsample the scans.", first.path)
-    roles = [f"channel in file {number + 1}" for number in range(len(scans))]
-    if label is not None:
-        scans.append(label if isinstance(label, Scan) else open_scan(label))
-        roles.append("mask")
-        if scans[-1].channels > 1:
-            cause = f"the mask has {scans[-1].channels} channels"
-            raise BadCase(
-                "mask-values",
-                cause,
-                "Export one volume with a value for each label.",
-                scans[-1].path,
-            )
+    labels: Sequence[tuple[str, str | Scan]]
+    labels = [("", label)] if isinstance(label, str | Scan) else label or ()
+    # An RTSTRUCT among the slices is no part of the scan, and yet it is used.
+    used = {path for _, path in labels if isinstance(path, str)}
+    warnings = [
+        one for scan in scans for one in scan.warnings if one.file not in used - {scan.path}
+    ]
     placements = [Placement(first, grid, resamples=False)]
-    warnings = [warning for scan in scans for warning in scan.warnings]
-    for scan, role in zip(scans[1:], roles[1:], strict=True):
-        placement, found = place(scan, role, first, grid, align)
+    for number, scan in enumerate(scans[1:], 2):
+        placement, found = place(scan, f"channel in file {number}", first, grid, align)
         placements.append(placement)
         warnings += found
+    mask = open_mask(labels, choice, scans, align=align, pads=pads) if labels else None
+    warnings += mask.warnings if mask else ()
     if grid.shear_degrees > _SHEAR_DEGREES:
         cause = f"the grid is sheared by {grid.shear_degrees:.1f}°, as by gantry tilt"
         remedy = "Nothing is needed: the shear is kept, and masks are written with it."
         warnings.append(Finding("sheared", cause, remedy, first.path))
-    mask = placements.pop() if label is not None else None
     return OpenCase(grid, tuple(placements), mask, tuple(warnings))
 
 

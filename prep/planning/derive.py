@@ -134,7 +134,9 @@ def _choose_labels(
     summaries: Sequence[CaseSummary], description: Description
 ) -> tuple[tuple[Label, ...], str]:
     if description.labels:
-        return tuple(Label(*entry) for entry in description.labels.names.items()), "As declared."
+        reason = "The structures in the annotations." if description.names else "As declared."
+        declared = tuple(Label(*entry) for entry in description.labels.names.items())
+        return declared, "As --structures says." if description.spec else reason
     values = sorted({label.value for summary in summaries for label in summary.labels})
     if len(values) >= MAX_LABELS:
         raise UsageError(

@@ -71,7 +71,7 @@ def verify_shard(storage: Storage, data: str, shard: Shard) -> str | None:
 
 
 def find_record(storage: Storage, data: str, manifest: Manifest, case_id: str) -> Record:
-    for shard in manifest.shards:
+    for shard in manifest.all_shards:
         if case_id in shard.cases:
             return next(
                 record for record in read_shard(storage, data, shard) if record.case_id == case_id
@@ -103,7 +103,7 @@ def prune(storage: Storage, data: str) -> tuple[int, int]:
     """Deletes the shards that the manifest does not name. Returns their count and bytes."""
     read_manifest(storage, data)  # Before the lock, which would create the folder.
     with exclusive(data):
-        named = {shard.path for shard in read_manifest(storage, data).shards}
+        named = {shard.path for shard in read_manifest(storage, data).all_shards}
         remove_partial_files(storage, data)
         paths = [
             f"{SHARD_FOLDER}/{name}"

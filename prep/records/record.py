@@ -7,7 +7,8 @@ import numpy as np
 from isal import isal_zlib
 
 from prep.loading.load import LoadedCase
-from prep.plan import FORMAT_VERSION, Plan
+from prep.manifest import PARTLY_LABELLED_VERSION, PLAIN_VERSION
+from prep.plan import Plan
 from prep.records.example import decode_example, encode_example
 from prep.scans.grid import Box, Grid, Shape, as_shape
 from prep.sources.case import Case
@@ -32,6 +33,8 @@ class Record:
     crop: Box
     compressed_source_label: bytes
     erased_classes: tuple[int, ...]
+    # The classes that nobody annotated in this case, or only in part.
+    unlabelled_classes: tuple[int, ...] = ()
 
     @property
     def scanned_shape(self) -> Shape:
@@ -63,13 +66,18 @@ def make_record(case: Case, fold: int, loaded: LoadedCase, plan: Plan) -> Record
         crop=loaded.box,
         compressed_source_label=isal_zlib.compress(row_major(source_label).data, 1),
         erased_classes=tuple(sorted(before - set(locations[:, 0].tolist()))),
+        unlabelled_classes=tuple(map(plan.label_values.index, loaded.mask.unlabelled)),
     )
 
 
 def encode_record(record: Record) -> bytes:
+    unlabelled = np.array(record.unlabelled_classes, np.int64)
     return encode_example(
         {
-            "format_version": np.array(FORMAT_VERSION),
+            "format_version": np.array(
+                PARTLY_LABELLED_VERSION if unlabelled.size else PLAIN_VERSION
+            ),
+            **({"unlabelled_classes": unlabelled} if unlabelled.size else {}),
             "case_id": record.case_id.encode(),
             "patient": record.patient.encode(),
             "fold": np.array(record.fold),
@@ -111,4 +119,5 @@ def decode_record(content: bytes) -> Record:
         crop=(x, y, z),
         compressed_source_label=features["source_label"],
         erased_classes=tuple(features["erased_classes"].tolist()),
+        unlabelled_classes=tuple(map(int, features.get("unlabelled_classes", ()))),
     )

@@ -100,7 +100,8 @@ def _convert(
     align: bool,
 ) -> Record:
     try:
-        loaded = open_case(local.images, local.label, align=align).load(plan.label_values)
+        opened = open_case(local.inputs, local.annotations, local.choice, align=align)
+        loaded = opened.load(plan.label_values)
     except BadCase as error:
         # An OSError, so that it is tried again: a failing disk looks like this too.
         raise OSError(
@@ -127,4 +128,7 @@ def _entry(task: ShardTask, sha256: str, size: int, erased: dict[str, tuple[int,
     cases = tuple(member.id for member in task.members)
     shapes = tuple(member.shape for member in task.members)
     covariates = {one.id: row for one in task.members if (row := one.surveyed.case.covariates)}
-    return Shard(task.path, sha256, size, task.members[0].fold, cases, shapes, erased, covariates)
+    choices = {one.id: one.surveyed.case.choice for one in task.members}
+    unlabelled = {id: one.unlabelled for id, one in choices.items() if one and one.unlabelled}
+    fold = task.members[0].fold
+    return Shard(task.path, sha256, size, fold, cases, shapes, erased, covariates, unlabelled)

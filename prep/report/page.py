@@ -13,7 +13,7 @@ from prep.pictures import colour
 from prep.plan import Plan
 from prep.report.charts import Distribution, distribution
 from prep.report.text import FINDINGS_FILE, html_text
-from prep.sources.case import Description
+from prep.sources.case import TEST, Description
 from prep.sources.splits import TRAIN_ONLY
 from prep.survey.measure import CaseSummary
 
@@ -124,7 +124,7 @@ def _fold_balance(
         folds.setdefault(member.fold, []).append((member, summary))
     return [
         {
-            "name": "training only" if fold == TRAIN_ONLY else fold,
+            "name": {TRAIN_ONLY: "training only", TEST: "test"}.get(fold, fold),
             "cases": len(inside),
             "patients": len({member.surveyed.case.patient or member.id for member, _ in inside}),
             "negative": sum(not summary.labels for _, summary in inside),

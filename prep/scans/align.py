@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prep.findings import BadCase, Finding
-from prep.scans.grid import Grid
+from prep.findings import BadCase, Finding, sizes_text
+from prep.scans.grid import Box, Grid, box_between
 from prep.scans.scan import Scan
 
 # Headers round their affines. This much moves no voxel to a neighbour's place.
@@ -14,15 +14,23 @@ SAME_GRID_VOXELS = 0.05
 
 @dataclass(frozen=True)
 class Placement:
-    """How one file's voxels reach `target`: by reordering alone, or also by resampling."""
+    """How one file's voxels reach `target`: by reordering alone, or also by resampling.
+
+    `box` is the part of `target` that a cropped mask covers.
+    """
 
     scan: Scan
     target: Grid
     resamples: bool
+    box: Box | None = None
 
     def apply(self, voxels: np.ndarray, *, order: int, fill: float) -> np.ndarray:
         orientation = self.scan.grid.orientation_to(self.target)
         voxels = orientation.apply(voxels)
+        if self.box is not None:
+            padded = np.zeros(self.target.shape, voxels.dtype, order="F")
+            padded[self.box] = voxels
+            return padded
         if not self.resamples:
             return voxels
         from scipy import ndimage
@@ -41,12 +49,25 @@ class Placement:
         return result
 
 
+def box_within(grid: Grid, target: Grid) -> Box | None:
+    """The part of `target` that is `grid`, if its voxels are some of the target's own."""
+    grid = grid.reoriented(grid.orientation_to(target))
+    first = np.rint(np.linalg.solve(target.affine, grid.affine[:, 3])[:3])
+    if (first < 0).any() or (first + grid.shape > target.shape).any():
+        return None
+    box = box_between(first, first + grid.shape)
+    return box if target.cropped(box).gap_voxels(grid) <= SAME_GRID_VOXELS else None
+
+
 def place(
-    scan: Scan, role: str, first: Scan, target: Grid, align: bool
+    scan: Scan, role: str, first: Scan, target: Grid, align: bool, *, pads: bool = False
 ) -> tuple[Placement, list[Finding]]:
+    """With `pads`, the scan may be cropped, as tools save masks."""
     grid = scan.grid.reoriented(scan.grid.orientation_to(target))
     if grid.shape == target.shape and target.gap_voxels(grid) <= SAME_GRID_VOXELS:
         return Placement(scan, target, resamples=False), []
+    if pads and (box := box_within(grid, target)):
+        return Placement(scan, target, False, box), _doubts_of_padding(scan, first)
     both = f"the {role} is {scan.grid} but the image is {first.grid}"
     if not align:
         remedy = (
@@ -66,6 +87,21 @@ def place(
     )
     finding = Finding("aligned", cause, "Check the overlay: --align does not register.", scan.path)
     return Placement(scan, target, resamples=True), [finding]
+
+
+def starts_alike(scan: Scan, other: Scan) -> bool:
+    return bool(np.abs(scan.grid.affine - other.grid.affine).max() <= 1e-3)
+
+
+def _doubts_of_padding(scan: Scan, first: Scan) -> list[Finding]:
+    """A mask that lost slices, and was saved with its image's header, looks cropped too."""
+    if not starts_alike(scan, first):
+        return []
+    cause = (
+        f"the mask is {sizes_text(scan.grid.shape)} but the image is "
+        f"{sizes_text(first.grid.shape)}. Both start at one corner, so the mask is padded"
+    )
+    return [Finding("padded", cause, "Check the overlay: it may have lost slices.", scan.path)]
 
 
 def _share_inside(grid: Grid, other: Grid) -> float:

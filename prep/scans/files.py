@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import NamedTuple
 
 from prep.findings import BadCase
 from prep.remote import absolute
@@ -11,7 +12,34 @@ NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img", ".m
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 DICOM_SUFFIXES = (".dcm", ".ima")
 _SUFFIXES = NIBABEL_SUFFIXES + ITK_SUFFIXES + DICOM_SUFFIXES
+_ANNOTATION_SUFFIXES = (".seg.nrrd", ".seg.dcm", ".rtstruct.dcm")
+_UNREAD_FORMATS = {
+    "TIFF": (".tif", ".tiff"),
+    "PNG": (".png",),
+    "JPEG": (".jpg", ".jpeg"),
+    "BMP": (".bmp",),
+    "MINC": (".mnc", ".mnc.gz"),
+    "HDF5": (".h5", ".hdf5"),
+    "NumPy": (".npy", ".npz"),
+    "VTK": (".vtk", ".vti"),
+    "GIPL": (".gipl", ".gipl.gz"),
+    "PAR/REC": (".par", ".rec"),
+    "AFNI": (".brik", ".brik.gz"),
+    "an archive": (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".mrb"),
+}
+READ_FORMATS = "NIfTI, Analyze, MGZ, NRRD, MetaImage or DICOM"
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file\s*:)\s*(.+?)\s*$", re.MULTILINE)
+
+
+class Series(NamedTuple):
+    """DICOM files that their tags made one scan, where a folder does not."""
+
+    name: str
+    paths: tuple[str, ...]
+
+
+def name_of(scan: str | Series) -> str:
+    return scan.name if isinstance(scan, Series) else scan
 
 
 def is_clutter(name: str) -> bool:
@@ -22,12 +50,22 @@ def is_clutter(name: str) -> bool:
 def suffix(path: str) -> str:
     """The scan suffix in lower case; empty if there is none."""
     lower = path.lower()
-    return next((suffix for suffix in _SUFFIXES if lower.endswith(suffix)), "")
+    return next(filter(lower.endswith, _SUFFIXES)) if lower.endswith(_SUFFIXES) else ""
+
+
+def annotation_suffix(path: str) -> str:
+    """Of a name that declares itself an annotation, as `case.seg.nrrd` does."""
+    return next(filter(path.lower().endswith, _ANNOTATION_SUFFIXES), "")
+
+
+def unread_format(path: str) -> str:
+    """The name of a format that people keep scans in and we do not read; else empty."""
+    return next((name for name, ends in _UNREAD_FORMATS.items() if path.lower().endswith(ends)), "")
 
 
 def stem(path: str) -> str:
     name = os.path.basename(path.rstrip("/"))
-    return name[: len(name) - len(suffix(name))]
+    return name[: len(name) - len(annotation_suffix(name) or suffix(name))]
 
 
 def scan_names(names: list[str]) -> list[str]:
@@ -44,7 +82,12 @@ def is_dicom_file(storage: Storage, path: str) -> bool:
         return suffix(path) in DICOM_SUFFIXES
     if os.path.basename(path) == "DICOMDIR" or not storage.is_file(path):
         return False
-    return storage.read(path, 132)[128:] == b"DICM"
+    return starts_like_dicom(storage.read(path, 132))
+
+
+def starts_like_dicom(start: bytes) -> bool:
+    """With the preamble or, as old systems write, with one of the first tags."""
+    return start[128:132] == b"DICM" or bool(re.match(rb"[\x02\x08]\0[\0-\x18]\0", start))
 
 
 def is_dicom_series(storage: Storage, folder: str, names: list[str]) -> bool:
@@ -68,8 +111,10 @@ def pair(storage: Storage, path: str) -> tuple[str, str]:
     return (path, found) if other == ".img" else (found, path)
 
 
-def members(storage: Storage, path: str) -> list[str]:
+def members(storage: Storage, path: str | Series) -> list[str]:
     """Every file that is read for the scan at `path`, whether or not it exists."""
+    if isinstance(path, Series):
+        return list(path.paths)
     if storage.is_folder(path):
         return [
             os.path.join(path, name) for name in storage.list(path).files if not is_clutter(name)

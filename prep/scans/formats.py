@@ -1,33 +1,52 @@
 """Opens a scan of any supported format."""
 
+from collections.abc import Sequence
+
 from prep.findings import BadCase
 from prep.scans import files
 from prep.scans.nifti import open_with_nibabel
 from prep.scans.scan import EXPORT_AGAIN, Scan
 from prep.storage import Storage
 
+_NO_SUFFIX = "the file's name has no known scan suffix"
 
-def open_scan(path: str) -> Scan:
+
+def open_scan(path: str | files.Series) -> Scan:
     """Reads and checks the header of a local scan, and none of its voxels."""
     local = Storage()
-    # The ITK readers are imported on demand: SimpleITK adds a third of a second to start-up.
+    if isinstance(path, files.Series):
+        for member in path.paths:
+            check_file(local, member)
+        return _open_dicom(path.name, path.paths)
     if local.is_folder(path):
-        from prep.scans.dicom import open_series
-
-        return open_series(path)
+        found = files.members(local, path)
+        dicom = [
+            one for one in found if files.is_dicom_file(local, one) or one.endswith("DICOMDIR")
+        ]
+        return _open_dicom(path, dicom)
     for member in files.members(local, path):
-        _check_file(local, member, is_header=member == path)
+        check_file(local, member, is_header=member == path)
     if files.suffix(path) in files.NIBABEL_SUFFIXES:
         return open_with_nibabel(path)
-    if files.suffix(path) or files.is_dicom_file(local, path):
+    if files.suffix(path) in files.ITK_SUFFIXES:
+        # On demand: SimpleITK adds a third of a second to start-up, and so does pydicom.
         from prep.scans.itk import open_with_itk
 
         return open_with_itk(path)
-    remedy = "Use NIfTI, Analyze, MGZ, NRRD, MetaImage or a DICOM folder."
-    raise BadCase("unknown-format", "the file's name has no known scan suffix", remedy, path)
+    if files.is_dicom_file(local, path):
+        return _open_dicom(path, [path])
+    kind = files.unread_format(path)
+    cause = f"the file is {kind}, which is not read" if kind else _NO_SUFFIX
+    raise BadCase("unknown-format", cause, f"Use {files.READ_FORMATS}.", path)
 
 
-def _check_file(local: Storage, path: str, *, is_header: bool) -> None:
+def _open_dicom(name: str, paths: Sequence[str]) -> Scan:
+    from prep.scans.dicom.series import open_series
+
+    return open_series(name, paths)
+
+
+def check_file(local: Storage, path: str, *, is_header: bool = True) -> None:
     if not local.is_file(path):
         raise files.missing(path)
     start = local.read(path, 64)

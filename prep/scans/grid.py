@@ -13,6 +13,7 @@ from prep.findings import sizes_text
 Shape = tuple[int, int, int]
 Spacing = tuple[float, float, float]
 Box = tuple[slice, slice, slice]
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 def as_shape(sizes: object) -> Shape:
@@ -145,6 +146,11 @@ def bounding_box(inside: np.ndarray) -> Box | None:
 def corners_of(box: Sequence[slice]) -> np.ndarray:
     """Two rows: the starts and the stops."""
     return np.transpose([(side.start, side.stop) for side in box])
+
+
+def box_between(first: Sequence[int] | np.ndarray, last: Sequence[int] | np.ndarray) -> Box:
+    x, y, z = map(slice, as_shape(first), as_shape(last))
+    return x, y, z
 
 
 def whole(shape: tuple[int, ...]) -> Box:

@@ -23,6 +23,9 @@ class Scan:
     warnings: tuple[Finding, ...] = ()
     # A mask copies its geometry from here, so that every viewer places it as it places the scan.
     nifti_header: nibabel.Nifti1Header | None = None
+    # The UIDs that a DICOM annotation refers to; empty for other formats. They are never stored.
+    series: str = ""
+    frame_of_reference: str = ""
 
 
 def split_axes(sizes: Sequence[int], path: str) -> tuple[Shape, int]:
@@ -32,9 +35,8 @@ def split_axes(sizes: Sequence[int], path: str) -> tuple[Shape, int]:
         raise BadCase(
             "bad-header", f"the header gives the size {sizes_text(sizes)}", EXPORT_AGAIN, path
         )
-    if len(sizes) < 3 or sizes[2] == 1:
-        cause = f"the image is 2D ({sizes_text(sizes)})"
-        raise BadCase("not-3d", cause, "Export the whole 3D volume.", path)
+    if len(sizes) < 3:
+        raise not_3d(sizes, path)
     beyond = [size for size in sizes[3:] if size > 1]
     if len(beyond) > 1:
         cause = f"the image is {sizes_text(sizes)}, with more than one axis beyond X, Y and Z"
@@ -56,6 +58,15 @@ def checked_grid(shape: Shape, affine: np.ndarray, path: str) -> Grid:
         cause = "the affine is singular: its three axes lie in one plane"
         raise BadCase("bad-geometry", cause, remedy, path)
     return grid
+
+
+def not_3d(sizes: Sequence[int], path: str) -> BadCase:
+    cause = f"the image is 2D ({sizes_text(sizes)})"
+    return BadCase("not-3d", cause, "Export the whole 3D volume.", path)
+
+
+def passed_over(what: str, path: str, remedy: str = "Nothing is needed.") -> Finding:
+    return Finding("passed-over", f"{what} is passed over", remedy, path)
 
 
 def not_scalar(kind: str, path: str) -> BadCase:

@@ -31,7 +31,7 @@ class ArrayCase:
     covariates: Mapping[str, object] = field(default_factory=dict)
     case: str | int | None = None
     patient: str | int | None = None
-    fold: int | None = None
+    fold: int | str | None = None
 
 
 def checked_case(element: object, position: int) -> ArrayCase:

@@ -1,8 +1,41 @@
 """What listing yields: the cases, and what SOURCE says about them all."""
 
+import argparse
+import os
+from collections.abc import Callable, Sequence
+
 import msgspec
 
 from prep.findings import Finding
+from prep.machine import cache_folder
+from prep.scans.files import Series
+from prep.sources.spec import Entry
+
+# The fold of a case that is never trained on, and is scored only by `python -m train test`.
+TEST = -2
+# What stands between a folder and the choice of one series in it.
+SERIES_MARK = "#series="
+# The codes of the findings on what SOURCE holds besides its cases.
+UNUSED_FILES = ("not-listed", "passed-over")
+Structures = tuple[tuple[str, int], ...]
+
+
+class Pick(msgspec.Struct, frozen=True, array_like=True):
+    """A label with the folded names that become it. A numbered mask's names are its numbers."""
+
+    value: int
+    label: str
+    names: tuple[str, ...]
+
+
+class Choice(msgspec.Struct, frozen=True):
+    """How one case's structures become labels. Of two that overlap, the later pick wins."""
+
+    picks: tuple[Pick, ...]
+    # The values that the case lacks, or has only a part of.
+    unlabelled: tuple[int, ...] = ()
+    by_name: bool = False
+    smaller_wins: bool = False
 
 
 class Case(msgspec.Struct, frozen=True):
@@ -15,11 +48,47 @@ class Case(msgspec.Struct, frozen=True):
     fold: int | None = None
     covariates: dict[str, str] = {}
     fault: Finding | None = None
+    # Further annotations: the name of each file's one structure, or no name, and its path.
+    more_labels: tuple[tuple[str, str], ...] = ()
+    # For an image that is only some of a folder's DICOM files, their paths within that folder.
+    series: dict[str, tuple[str, ...]] = {}
+    # Each name with its number in the file, or 0. None if the mask has only numbers.
+    structures: Structures | None = None
+    choice: Choice | None = None
+    # What another command may have called the case, having read its folders in another way.
+    other_ids: tuple[str, ...] = ()
+    # Parts of its paths that repeat an identifying tag. No finding shows them.
+    hidden: tuple[str, ...] = ()
 
     @property
-    def scans(self) -> tuple[str, ...]:
-        """The images, then the mask."""
-        return (*self.images, self.label) if self.label else self.images
+    def inputs(self) -> list[str | Series]:
+        def files_of(image: str) -> Series:
+            folder = image.rpartition(SERIES_MARK)[0]
+            return Series(image, tuple(os.path.join(folder, n) for n in self.series[image]))
+
+        return [files_of(image) if image in self.series else image for image in self.images]
+
+    @property
+    def annotations(self) -> tuple[tuple[str, str], ...]:
+        return (("", self.label), *self.more_labels) if self.label else self.more_labels
+
+    @property
+    def scans(self) -> list[str | Series]:
+        """The images, then the annotations."""
+        return [*self.inputs, *(path for _, path in self.annotations)]
+
+    def moved(self, place: Callable[[str], str]) -> "Case":
+        return msgspec.structs.replace(
+            self,
+            images=tuple(map(place, self.images)),
+            label=self.label and place(self.label),
+            more_labels=tuple((name, place(path)) for name, path in self.more_labels),
+            series={place(image): names for image, names in self.series.items()},
+        )
+
+    def with_fault(self, fault: Finding) -> "Case":
+        """The first fault stands."""
+        return msgspec.structs.replace(self, fault=self.fault or fault)
 
 
 class Labels(msgspec.Struct, frozen=True):
@@ -28,6 +97,15 @@ class Labels(msgspec.Struct, frozen=True):
     names: dict[int, str]
     regions: dict[str, tuple[int, ...]] = {}
     ignore: int | None = None
+
+
+class NameFound(msgspec.Struct, frozen=True):
+    """A structure's name, with the label that it becomes, if any, and the names like it."""
+
+    name: str
+    cases: int
+    label: str
+    alike: tuple[str, ...] = ()
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -39,11 +117,26 @@ class Description(msgspec.Struct, frozen=True):
     labels: Labels | None = None
     columns: tuple[str, ...] = ()
     warnings: tuple[Finding, ...] = ()
+    names: tuple[NameFound, ...] = ()
+    spec: tuple[Entry, ...] = ()
 
 
 class Source(msgspec.Struct, frozen=True):
     description: Description
     cases: tuple[Case, ...]
+    # For the user's own list: each DICOM series in words, and each file that is not used, with why.
+    series_titles: dict[str, str] = {}
+    unused: tuple[tuple[str, str], ...] = ()
+
+    def with_cases(self, cases: Sequence[Case]) -> "Source":
+        return msgspec.structs.replace(self, cases=tuple(cases))
+
+    def described(self, **changes: object) -> "Source":
+        description = msgspec.structs.replace(self.description, **changes)
+        return msgspec.structs.replace(self, description=description)
+
+    def with_warnings(self, *warnings: Finding) -> "Source":
+        return self.described(warnings=(*self.description.warnings, *warnings))
 
 
 class ListingOptions(msgspec.Struct, frozen=True):
@@ -55,13 +148,53 @@ class ListingOptions(msgspec.Struct, frozen=True):
     output: str = ""
     # Set for prediction: the model's channel count. Masks are then optional.
     predict_channels: int | None = None
+    # With it, the model's channel names in lower case.
+    predict_names: tuple[str, ...] = ()
     # Set for evaluation. Images are then optional.
     scoring: bool = False
+    series: tuple[str, ...] = ()
+    structures: str | None = None
+    absent_is_negative: bool = False
+    # From --labels, in place of those that SOURCE declares.
+    labels: Labels | None = None
+    # The names of a plan or a model that stands. Structures keep the values they have there.
+    planned: dict[int, str] = {}
+    # The folder that keeps DICOM headers. Empty if none does.
+    cache: str = ""
+    # If more headers than this are not in the cache, listing raises `Unread`.
+    most_unread: int | None = None
 
     @property
     def needs_labels(self) -> bool:
         return self.predict_channels is None
 
 
+def listing_options(flags: argparse.Namespace) -> ListingOptions:
+    """From the flags of `add_source_arguments`."""
+    return ListingOptions(
+        flags.layout,
+        tuple(flags.image_pattern),
+        flags.label_pattern,
+        series=tuple(flags.series),
+        structures=getattr(flags, "structures", None),
+        absent_is_negative=getattr(flags, "if_absent", "") == "negative",
+        cache=cache_folder(),
+    )
+
+
 def lacking(what: str, remedy: str, file: str = "") -> Finding:
     return Finding("missing-file", f"the case has no {what}", remedy, file, rejects=True)
+
+
+def lacking_mask(file: str) -> Finding:
+    return lacking("mask", "Annotate the scan and add its mask, or leave the case out.", file)
+
+
+def without_parts(finding: Finding, hidden: Sequence[str]) -> Finding:
+    """With a star for each of those folders and files, so that a shell can still find the path."""
+    cause = finding.cause
+    for part in hidden:
+        cause = cause.replace(f"/{part}", "/*") if len(part) < 6 else cause.replace(part, "*")
+    path, mark, choice = finding.file.partition(SERIES_MARK)
+    path = "/".join("*" if part in hidden else part for part in path.split("/"))
+    return msgspec.structs.replace(finding, cause=cause, file=path + mark + choice)

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from prep.findings import UsageError
+from prep.findings import Finding, UsageError, first_few
 from prep.limits import MAX_LABELS
 from prep.sources.case import Labels
 from prep.storage import Storage, read_json
@@ -28,10 +28,29 @@ class DatasetJson(msgspec.Struct):
     labels: dict[str, Any] | None = None
     training: list[_Pair] = []
     dataset: dict[str, _Files] = {}
+    regions_class_order: list[int] | None = None
 
     @property
     def channels(self) -> tuple[str, ...]:
         return tuple(name for _, name in sorted((self.channel_names or self.modality).items()))
+
+
+def order_findings(declared: DatasetJson, labels: Labels | None, path: str) -> tuple[Finding, ...]:
+    """nnU-Net paints each region in turn with its entry of `regions_class_order`.
+
+    Here a voxel gets the label whose regions fit best. That is the same wherever painting gives
+    each label back.
+    """
+    if not labels or not labels.regions or (order := declared.regions_class_order) is None:
+        return ()
+    pairs = zip(labels.regions.values(), order, strict=False)
+    painted = {value: new for region, new in pairs for value in region}
+    odd = [f"{value} as {new}" for value, new in sorted(painted.items()) if value != new]
+    if not odd and len(order) == len(labels.regions):
+        return ()
+    effect = f"would write {first_few(odd)}" if odd else "has not one entry for each region"
+    cause = f"regions_class_order {effect}, and is not followed: masks keep the values trained on"
+    return (Finding("region-order", cause, "Renumber the predicted masks if you need that.", path),)
 
 
 def read_labels_file(storage: Storage, path: str) -> Labels:

@@ -2,19 +2,28 @@
 
 import os
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+
+import msgspec
 
 from prep.findings import Finding, UsageError, first_few
 from prep.scans import files
-from prep.sources.case import Case, Description, ListingOptions, Source, lacking
+from prep.sources import structure_files
+from prep.sources.case import Case, Description, ListingOptions, Source, lacking, lacking_mask
+from prep.sources.headers import Headers
 from prep.sources.paired import not_looked_into, passed_over, scans_in
+from prep.sources.structure_files import MASK_WORD
+from prep.sources.test_set import SPLIT_FOLDERS
+from prep.sources.tree import may_be_dicom
 from prep.storage import Storage
 
-_MASK_WORD = re.compile(r"(?:^|[^a-z])(?:seg|segmentation|masks?|labels?|gt|truth)(?:$|[^a-z])")
 _MAX_DEPTH = 4
+_PATIENT_FOLDER = re.compile(r"sub-|pat|subj", re.IGNORECASE)
+_MOST_STUDIES = 10
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,8 @@ class CaseFolder:
     scans: list[str]
     fault: Finding | None = None
     unused_folders: tuple[str, ...] = ()
+    # Those of `scans` whose tags make them an RTSTRUCT or a SEG.
+    annotations: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:
@@ -30,9 +41,8 @@ class CaseFolder:
 
     def role(self, scan: str) -> str:
         """A file's name without the case's id: `flair` for `BraTS_001_flair.nii.gz`."""
-        id = re.escape(self.id)
-        name = re.sub(rf"^{id}(?![^\W_])|(?<![^\W_]){id}$", "", files.stem(scan))
-        return name.strip("_-. ") or "image"
+        is_annotation = scan in self.annotations or files.annotation_suffix(scan)
+        return "seg" if is_annotation else structure_files.without_id(scan, self.id) or "image"
 
 
 def case_folders(storage: Storage, root: str, output: str, depth: int = 1) -> Iterator[CaseFolder]:
@@ -64,27 +74,79 @@ def _scans_of_case(storage: Storage, path: str) -> list[str]:
     return scans
 
 
-def list_folders(folders: list[CaseFolder], options: ListingOptions) -> Source:
+def list_folders(
+    storage: Storage,
+    root: str,
+    folders: list[CaseFolder],
+    headers: Headers,
+    options: ListingOptions,
+) -> Source:
+    folders = _with_annotations(folders, headers)
     roles = Counter(
         role.lower() for folder in folders for role in set(map(folder.role, folder.scans))
     )
     # A file that few cases have is a stray; one that most have is missing from the others.
     filled = sum(bool(folder.scans) for folder in folders)
     usual = sorted(role for role, count in roles.items() if 2 * count >= filled)
-    label = _label_matcher(usual, options)
-    channels = _channel_matchers(folders, usual, label, options)
-    cases = [_case(folder, channels, label, options.needs_labels) for folder in folders]
-    warnings = list(not_looked_into([path for one in folders for path in one.unused_folders]))
-    if not options.image_patterns:
-        used = {matcher.role for matcher in (*channels, label) if matcher}
-        strays = [role for role in roles if role not in used and role not in usual]
-        if strays and options.needs_labels:
-            cause = f"files that most cases lack are not used: {first_few(sorted(strays))}"
-            warnings.append(
-                Finding("not-listed", cause, "Choose the channels with --image-pattern.")
-            )
+    rule = structure_files.rule_for(storage, [one.path for one in folders], usual, options)
+    label = None if rule else _label_matcher(usual, options)
+    labels = [_masks_of(storage, folder, label, rule) for folder in folders]
+    masks = {
+        one.role(p).lower()
+        for one, own in zip(folders, labels, strict=True)
+        for _, p in own
+        if p in one.scans
+    }
+    channels = _channel_matchers(usual, masks, options)
+    cases = [
+        _case(folder, channels, own, options.needs_labels)
+        for folder, own in zip(folders, labels, strict=True)
+    ]
+    used = {os.path.dirname(path) for own in labels for _, path in own}
+    inner = [path for one in folders for path in one.unused_folders if path not in used]
+    warnings = list(not_looked_into(inner))
+    strays = [role for role in roles if role not in masks and role not in usual]
+    if strays and options.needs_labels and not options.image_patterns:
+        cause = f"files that most cases lack are not used: {first_few(sorted(strays))}"
+        warnings.append(Finding("not-listed", cause, "Choose the channels with --image-pattern."))
     names = tuple(matcher.name for matcher in channels)
-    return Source(Description("folder per case", names, warnings=tuple(warnings)), tuple(cases))
+    source = Source(Description("folder per case", names, warnings=tuple(warnings)), tuple(cases))
+    return _with_patients(source, [os.path.dirname(one.path) for one in folders], root)
+
+
+def _with_annotations(folders: list[CaseFolder], headers: Headers) -> list[CaseFolder]:
+    lone = [path for one in folders for path in one.scans if files.suffix(path) == ".dcm"]
+    found = {path for path, read in headers.of(lone).items() if read.header.is_annotation}
+    return [replace(one, annotations=tuple(found.intersection(one.scans))) for one in folders]
+
+
+def _with_patients(source: Source, groups: list[str], root: str) -> Source:
+    """The folders that hold the cases' folders are patients if they are many and small."""
+    sizes = Counter(groups)
+    names = [os.path.basename(group) for group in sizes]
+    if root in sizes or len(sizes) < 2 or any(name.lower() in SPLIT_FOLDERS for name in names):
+        return source
+    pairs = list(zip(source.cases, groups, strict=True))
+    repeats = max(Counter(case.id for case, _ in pairs).values()) > 1
+    are_many = len(sizes) >= 2 * statistics.median(sizes.values())
+    is_small = max(sizes.values()) <= _MOST_STUDIES
+    if is_small and (repeats or are_many or all(map(_PATIENT_FOLDER.match, names))):
+        cases = [
+            msgspec.structs.replace(
+                case,
+                id=f"{os.path.basename(group)}_{case.id}" if repeats else case.id,
+                patient=group[len(root) + 1 :] if sizes[group] > 1 else None,
+            )
+            for case, group in pairs
+        ]
+        return source.with_cases(cases).described(layout="folder per patient and study")
+    if not is_small or len(sizes) < 3:
+        return source
+    cause = (
+        f"the folders {first_few(names, 3)} may be patients, and their cases may not share a fold"
+    )
+    remedy = "If they are, give patterns such as --image-pattern '{patient}/{case}/image*'."
+    return source.with_warnings(Finding("fold-leak", cause, remedy))
 
 
 @dataclass(frozen=True)
@@ -108,29 +170,38 @@ class _Matcher:
 def _label_matcher(usual: list[str], options: ListingOptions) -> _Matcher | None:
     if options.label_pattern:
         return _Matcher(pattern=options.label_pattern)
-    masks = [role for role in usual if _MASK_WORD.search(role)]
+    masks = [role for role in usual if MASK_WORD.search(role)]
     if len(masks) == 1:
         return _Matcher(masks[0])
     if options.needs_labels:
         raise UsageError(
             f"the case folders hold {first_few(usual, 12) or 'files with no name in common'}, and "
             f"{'several' if masks else 'none'} of these look like the mask. Name the files with "
-            f"--image-pattern and --label-pattern, as in --label-pattern '*{[*masks, 'seg'][0]}*'."
+            f"--image-pattern and --label-pattern, as in --label-pattern '*{[*masks, 'seg'][0]}*', "
+            "or --label-pattern 'masks/{structure}.nii.gz' for a file for each structure."
         )
     return None
 
 
-def _channel_matchers(
-    folders: list[CaseFolder], usual: list[str], label: _Matcher | None, options: ListingOptions
-) -> list[_Matcher]:
+def _masks_of(
+    storage: Storage, folder: CaseFolder, label: _Matcher | None, rule: structure_files.Rule | None
+) -> list[tuple[str, str]]:
+    """Each file with the name of its one structure, or with none."""
+    if folder.fault or not (rule or label):
+        return []
+    if rule:
+        return rule(folder.path)
+    assert label is not None
+    if label.pattern and folder.path in folder.scans:  # The annotation may lie among the slices.
+        names = filter(may_be_dicom, storage.list(folder.path).files)
+        folder = replace(folder, scans=[*folder.scans, *(f"{folder.path}/{n}" for n in names)])
+    return [("", path) for path in label.pick(folder)]
+
+
+def _channel_matchers(usual: list[str], masks: set[str], options: ListingOptions) -> list[_Matcher]:
     if options.image_patterns:
         return [_Matcher(pattern=pattern) for pattern in options.image_patterns]
-    masks = {
-        folder.role(path).lower()
-        for folder in folders
-        for path in (label.pick(folder) if label else ())
-    }
-    roles = [role for role in usual if role not in masks and not _MASK_WORD.search(role)]
+    roles = [role for role in usual if role not in masks and not MASK_WORD.search(role)]
     if not roles:
         raise UsageError(
             "the case folders have no image name in common. Name it with --image-pattern."
@@ -139,26 +210,25 @@ def _channel_matchers(
 
 
 def _case(
-    folder: CaseFolder, channels: list[_Matcher], label: _Matcher | None, needs_label: bool
+    folder: CaseFolder, channels: list[_Matcher], labels: list[tuple[str, str]], needs_label: bool
 ) -> Case:
     if folder.fault:
         return Case(folder.id, (), fault=folder.fault)
-    masks = label.pick(folder) if label else []
+    paths, masks = [path for _, path in labels], [path for name, path in labels if not name]
+    named = tuple(one for one in labels if one[0])
+    case = Case(folder.id, (), masks[0] if len(masks) == 1 else None, more_labels=named)
     wanted = [
-        (f"{one.name} image", [p for p in one.pick(folder) if p not in masks]) for one in channels
+        (f"{one.name} image", [p for p in one.pick(folder) if p not in paths]) for one in channels
     ]
-    for what, found in [*wanted, ("mask", masks)] if needs_label else wanted:
+    for what, found in [*wanted, ("mask", masks)] if needs_label and masks else wanted:
         if not found:
-            fault = lacking(
-                what, "Add the file, or move the folder out of the source.", folder.path
-            )
-            return Case(folder.id, (), masks[0] if len(masks) == 1 else None, fault=fault)
+            remedy = "Add the file, or move the folder out of the source."
+            return case.with_fault(lacking(what, remedy, folder.path))
         if len(found) > 1:
             cause = f"several files could be the {what}: {first_few(map(os.path.basename, found))}"
             remedy = "Remove one, or narrow --image-pattern and --label-pattern."
-            return Case(
-                folder.id,
-                (),
-                fault=Finding("ambiguous-files", cause, remedy, folder.path, rejects=True),
+            return case.with_fault(
+                Finding("ambiguous-files", cause, remedy, folder.path, rejects=True)
             )
-    return Case(folder.id, tuple(found[0] for _, found in wanted), masks[0] if masks else None)
+    case = msgspec.structs.replace(case, images=tuple(found[0] for _, found in wanted))
+    return case.with_fault(lacking_mask(folder.path)) if needs_label and not labels else case

@@ -6,11 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 from pathlib import PurePath
 
+import msgspec
+
 from prep.findings import Finding, counted, first_few
 from prep.remote import absolute, parents
 from prep.scans import files
-from prep.sources.case import Case, Description, ListingOptions, Source, lacking
-from prep.sources.dataset_json import DatasetJson, parse_labels
+from prep.sources.case import TEST, Case, Description, ListingOptions, Source, lacking
+from prep.sources.dataset_json import DatasetJson, order_findings, parse_labels
+from prep.sources.test_set import SPLIT_FOLDERS
 from prep.storage import Storage, read_json
 
 CHANNEL_NUMBER = re.compile(r"(.+)_(\d{4})")
@@ -22,17 +25,27 @@ def image_folder(folders: list[str]) -> str | None:
     return _first_named(folders, _IMAGE_FOLDERS)
 
 
+def is_paired(storage: Storage, root: str) -> bool:
+    path = os.path.join(root, "dataset.json")
+    lists_cases = storage.is_file(path) and any(
+        key in storage.read(path) for key in (b'"training"', b'"dataset"')
+    )
+    places = [root, *_split_folders(storage, root)]
+    return lists_cases or any(image_folder(storage.list(one).folders) for one in places)
+
+
 def list_paired(storage: Storage, root: str, options: ListingOptions) -> Source:
     path = os.path.join(root, "dataset.json")
     declared = read_json(storage, path, DatasetJson) if storage.is_file(path) else DatasetJson()
-    folders = storage.list(root).folders
-    image_root = os.path.join(root, image_folder(folders) or "imagesTr")
-    images = scans_in(storage, image_root)
-    masks = scans_in(
-        storage, os.path.join(root, _first_named(folders, _LABEL_FOLDERS) or "labelsTr")
-    )
-    listed = {files.stem(pair.image) for pair in declared.training}
-    numbered = _are_channels(images, listed | {files.stem(mask) for mask in masks})
+    cases, present, inner, numbered = list[Case](), [], [], False
+    pairs = _folder_pairs(storage, root)
+    for image_root, mask_root in pairs:
+        images, masks = scans_in(storage, image_root), scans_in(storage, mask_root)
+        listed = {files.stem(pair.image) for pair in declared.training if len(pairs) == 1}
+        own, are_channels = _pairs(images, masks, listed, len(declared.channels))
+        cases, numbered = cases + own, numbered or are_channels
+        present += images + masks if options.needs_labels else images
+        inner += passed_over(storage, image_root, {*images, *(one for one, _ in pairs)})
     if declared.dataset:
         cases = [
             Case(
@@ -40,9 +53,7 @@ def list_paired(storage: Storage, root: str, options: ListingOptions) -> Source:
             )
             for id, one in declared.dataset.items()
         ]
-    elif numbered:
-        cases = _with_masks(group_channels(images, len(declared.channels)), masks, listed)
-    elif declared.training:
+    elif declared.training and not numbered:
         cases = [
             Case(
                 files.stem(one.image),
@@ -51,19 +62,57 @@ def list_paired(storage: Storage, root: str, options: ListingOptions) -> Source:
             )
             for one in declared.training
         ]
-    else:
-        cases = _with_masks([Case(files.stem(image), (image,)) for image in images], masks, listed)
+    if options.needs_labels and not options.scoring:
+        cases += _test_cases(storage, root, len(declared.channels))
     layout = (
         "nnU-Net raw" if numbered or declared.dataset or declared.channel_names else "Decathlon"
     )
     labels = parse_labels(declared.labels, path) if declared.labels else None
-    warnings = _left_out(images + masks if options.needs_labels else images, cases, path)
     used = {folder for case in cases for one in case.images for folder in parents(one)}
-    warnings += not_looked_into(passed_over(storage, image_root, {*images, *used}))
+    warnings = _left_out(present, cases, path) + order_findings(declared, labels, path)
+    warnings += not_looked_into([folder for folder in inner if folder not in used])
     description = Description(
         layout, declared.channels, declared.channels, labels, warnings=warnings
     )
     return Source(description, tuple(cases))
+
+
+def _split_folders(storage: Storage, folder: str) -> list[str]:
+    names = storage.list(folder).folders
+    return [os.path.join(folder, name) for name in names if name.lower() in SPLIT_FOLDERS]
+
+
+def _folder_pairs(storage: Storage, root: str) -> list[tuple[str, str]]:
+    """Those of the images and the masks, also as `train/images` and as `images/train`."""
+    pairs = []
+    for place in (root, *_split_folders(storage, root)):
+        folders = storage.list(place).folders
+        if name := image_folder(folders):
+            images = os.path.join(place, name)
+            masks = os.path.join(place, _first_named(folders, _LABEL_FOLDERS) or "labelsTr")
+            inner = _split_folders(storage, images)
+            pairs += [(images, masks), *((one, masks + one[len(images) :]) for one in inner)]
+    return pairs
+
+
+def _pairs(
+    images: list[str], masks: list[str], listed: set[str], channels: int
+) -> tuple[list[Case], bool]:
+    """With whether `_0000` numbers the channels."""
+    if _are_channels(images, listed | {files.stem(mask) for mask in masks}):
+        return _with_masks(group_channels(images, channels), masks, listed), True
+    return _with_masks([Case(files.stem(one), (one,)) for one in images], masks, listed), False
+
+
+def _test_cases(storage: Storage, root: str, channels: int) -> list[Case]:
+    """`imagesTs`, where `labelsTs` has their masks."""
+    folders = storage.list(root).folders
+    images, masks = (_first_named(folders, (name,)) for name in ("imagests", "labelsts"))
+    if not images or not masks:
+        return []
+    scans = (scans_in(storage, os.path.join(root, name)) for name in (images, masks))
+    cases, _ = _pairs(next(scans), next(scans), set(), channels)
+    return [msgspec.structs.replace(case, fold=TEST) for case in cases]
 
 
 def scans_in(storage: Storage, folder: str) -> list[str]:
@@ -159,4 +208,5 @@ def _first_named(folders: list[str], names: tuple[str, ...]) -> str | None:
 
 
 def _join(root: str, path: str) -> str:
-    return absolute(path.replace("\\", "/"), root)
+    """As in nnU-Net, `$NAME` stands for that variable of the environment."""
+    return absolute(os.path.expandvars(path).replace("\\", "/"), root)

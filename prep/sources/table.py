@@ -9,12 +9,16 @@ from collections.abc import Iterator
 
 from prep.findings import Finding, UsageError, first_few
 from prep.remote import absolute, scheme_of
-from prep.sources.case import Case, Description, ListingOptions, Source, lacking
+from prep.sources.case import TEST, Case, Description, ListingOptions, Source, lacking
 from prep.storage import Storage, read_text
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 _OWN_COLUMNS = ("case", "label", "patient", "fold")
 _MAX_FOLD = 999
+# A column that starts so is for the reader alone.
+NOTE = "#"
+_FURTHER_LABEL = re.compile(r"label\.\d+")
+_TEST_WORDS = ("test", "testing")
 _PERSONAL_COLUMN = re.compile(r"name|birth|dob|mrn|accession|address|phone|e_?mail|(^|_)date|date$")
 _PATIENT_COLUMN = re.compile(r"(patient|subject|participant)[-_]?(id|no|nr|number)?")
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}\b.*|(19|20)\d\d[01]\d[0-3]\d")
@@ -43,13 +47,16 @@ def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
             f"{path} has the columns {first_few(images)}. Use either image, or one image_<channel> "
             "for each channel; rename any that is not a scan, or pass it to --drop-columns."
         )
-    if options.needs_labels and "label" not in columns:
+    labels = _label_columns(storage, columns, list(rows.values()), dropped, path)
+    if options.needs_labels and "label" not in columns and not labels:
         raise UsageError(
             f"{path} has the columns {first_few(columns, 12)}, but no label column with the masks."
         )
     _drop_own_columns(list(rows.values()), dropped)
-    kept, warnings = [], _ungrouped_patients(columns, path) if options.needs_labels else []
-    for name in (name for name in columns if name not in (*_OWN_COLUMNS, *images, *dropped)):
+    kept, warnings = [], _ungrouped_patients(list(columns), path) if options.needs_labels else []
+    for name in (
+        name for name in columns if name not in (*_OWN_COLUMNS, *images, *labels, *dropped)
+    ):
         values = [row[name] for row in rows.values() if row[name]]
         if _hold_paths(storage, values, path):
             cause = f"the column {name} holds paths, and is not stored"
@@ -60,7 +67,7 @@ def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
         kept.append(name)
         warnings += _privacy_warnings(name, values, path)
         warnings += _read_decimal_commas(name, list(rows.values()), delimiter, path)
-    cases = [_case(row, line, images, kept, path) for line, row in rows.items()]
+    cases = [_case(row, line, images, labels, kept, path) for line, row in rows.items()]
     channels = () if images == ["image"] else tuple(name.removeprefix("image_") for name in images)
     return Source(
         Description("CSV", channels, columns=tuple(kept), warnings=tuple(warnings)), tuple(cases)
@@ -69,6 +76,25 @@ def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
 
 def column_name(cell: str) -> str:
     return re.sub(r"\s+", "_", cell.strip().lower())
+
+
+def _label_columns(
+    storage: Storage, columns: dict[str, str], rows: list[Row], dropped: list[str], path: str
+) -> dict[str, str]:
+    """Those with further annotations, each with the name of its one structure, or with none.
+
+    In a row that has a whole mask, `label_<name>` is some other fact about that mask.
+    """
+    found = {}
+    for name in (name for name in columns if name not in dropped):
+        filled = [row for row in rows if row[name]]
+        if _FURTHER_LABEL.fullmatch(name):
+            found[name] = ""
+        elif name.startswith("label_") and not any(row.get("label") for row in filled):
+            values = [row[name] for row in filled]
+            if _hold_paths(storage, values, path) if values else "label" not in columns:
+                found[name] = columns[name][len("label_") :].strip() or name
+    return found
 
 
 def _is_image(column: str) -> bool:
@@ -85,8 +111,8 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, [cell.strip() for cell in cells]
 
 
-def _read(text: str, path: str, scoring: bool) -> tuple[list[str], dict[int, Row], str]:
-    """The columns, the rows by line number, and the delimiter.
+def _read(text: str, path: str, scoring: bool) -> tuple[dict[str, str], dict[int, Row], str]:
+    """The columns with their spelling in the file, the rows by line number, and the delimiter.
 
     Titles above the header are skipped.
     """
@@ -112,9 +138,9 @@ def _read(text: str, path: str, scoring: bool) -> tuple[list[str], dict[int, Row
     )
 
 
-def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[list[str], dict[int, Row]]:
+def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[dict[str, str], dict[int, Row]]:
     header = [column_name(cell) for cell in records[0][1]]
-    columns = [name for name in header if name]
+    columns = [name for name in header if name and not name.startswith(NOTE)]
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
         raise UsageError(f"{path} has the column {first_few(twice)} twice. Rename or remove one.")
     rows = {}
@@ -126,14 +152,24 @@ def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[list[str], d
             )
         if [column_name(cell) for cell in cells] != header:  # Joined files repeat their header.
             rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
-    return columns, rows
+    if any(name.startswith(NOTE) for name in header):  # As `prep list` writes it.
+        rows = {n: _unguarded(row) for n, row in rows.items() if any(map(row.get, columns))}
+    spelt = dict(zip(header, records[0][1], strict=True))
+    return {name: spelt[name] for name in columns}, rows
+
+
+def _unguarded(row: Row) -> Row:
+    """Without the quote that keeps a spreadsheet from running a cell as a formula."""
+    return {name: re.sub(r"^'(?=[-=+@])", "", cell) for name, cell in row.items()}
 
 
 def _resolved(cell: str, path: str) -> str:
     return absolute(cell.replace("\\", "/"), os.path.dirname(path))
 
 
-def _case(row: Row, line: int, images: list[str], kept: list[str], path: str) -> Case:
+def _case(
+    row: Row, line: int, images: list[str], labels: dict[str, str], kept: list[str], path: str
+) -> Case:
     if not row["case"]:
         raise UsageError(f"{path}, line {line}: the case cell is empty. Give the case an id.")
     empty = [name for name in images if not row[name]]
@@ -142,20 +178,24 @@ def _case(row: Row, line: int, images: list[str], kept: list[str], path: str) ->
         images=() if empty else tuple(_resolved(row[name], path) for name in images),
         label=_resolved(row["label"], path) if row.get("label") else None,
         patient=row.get("patient") or None,
-        fold=_fold(row.get("fold", ""), line, path),
+        fold=TEST if row.get("split", "").lower() in _TEST_WORDS else _fold(row, line, path),
+        more_labels=tuple((name, _resolved(row[c], path)) for c, name in labels.items() if row[c]),
         covariates={name: row[name] for name in kept},
         fault=lacking(first_few(empty), f"Fill the cell on line {line}.", path) if empty else None,
     )
 
 
-def _fold(cell: str, line: int, path: str) -> int | None:
-    if not cell:
+def _fold(row: Row, line: int, path: str) -> int | None:
+    cell = row.get("fold", "")
+    if cell.lower() in _TEST_WORDS:
+        return TEST
+    if cell.lower() in ("", "train", "training"):
         return None
     whole = re.fullmatch(r"(\d+)([.,]0*)?", cell)
     if not whole or int(whole[1]) > _MAX_FOLD:
         raise UsageError(
             f"{path}, line {line}: the fold is {cell!r}. "
-            f"Use a whole number from 0 to {_MAX_FOLD}, or leave it empty."
+            f"Use a whole number from 0 to {_MAX_FOLD} or test, or leave it empty."
         )
     return int(whole[1])
 

@@ -22,6 +22,10 @@ class Mask:
 
     classes: np.ndarray
     values: tuple[int, ...]
+    # The values that nobody annotated in this case, or only in part. Background may hide them.
+    unlabelled: tuple[int, ...] = ()
+    # The values in the file, if --structures has numbered them anew.
+    renumbered_from: tuple[int, ...] = ()
 
     def as_classes_of(self, values: Sequence[int]) -> np.ndarray:
         """The classes under another list of values, which holds all of this mask's."""

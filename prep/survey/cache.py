@@ -16,7 +16,7 @@ from prep.survey.measure import CaseSummary, Survey, SurveySettings, survey_case
 
 CACHE_FOLDER = "surveys"
 # Raise this whenever the same files would give another survey.
-_VERSION = 2
+_VERSION = 3
 
 
 class Surveyed(msgspec.Struct, frozen=True):
@@ -34,8 +34,9 @@ def file_stats(storage: Storage, case: Case) -> list[list[tuple[str, Stat | None
 
 
 def survey_key(storage: Storage, case: Case, settings: SurveySettings) -> str:
-    stats = file_stats(storage, case)
-    return xxhash.xxh3_128_hexdigest(repr((_VERSION, settings, stats)).encode())
+    names = [name for name, _ in case.annotations]
+    parts = _VERSION, settings, file_stats(storage, case), names, case.choice, case.hidden
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
 def read_cached(storage: Storage, output: str, key: str) -> Survey | None:
@@ -77,11 +78,11 @@ def cached_survey(
 
 def _confirmed_survey(case: Case, settings: SurveySettings) -> Survey:
     """ITK reports a failing disk as a damaged file. A plain read tells them apart."""
-    survey, local = survey_case(case.images, case.label, settings), Storage()
+    survey, local = survey_case(case, settings), Storage()
     if any(finding.code == "damaged-file" for finding in survey.findings):
         for path in (path for scan in file_stats(local, case) for path, stat in scan if stat):
             with local.open(path) as file:
                 while file.read(1 << 22):
                     pass
-        return survey_case(case.images, case.label, settings)
+        return survey_case(case, settings)
     return survey

@@ -1,7 +1,5 @@
 """Reads one case once, checks it, and keeps the few numbers that planning and the report need."""
 
-from collections.abc import Sequence
-
 import msgspec
 import numpy as np
 import xxhash
@@ -12,6 +10,7 @@ from prep.loading.load import LoadedCase, faults_as_bad_case, open_case
 from prep.pictures import case_thumbnail
 from prep.plan import Intensities
 from prep.scans.grid import Shape, Spacing
+from prep.sources.case import Case
 from prep.structures.masks import Mask
 from prep.survey.intensities import (
     Histogram,
@@ -29,6 +28,7 @@ class SurveySettings(msgspec.Struct, frozen=True):
     align: bool = False
     labels: tuple[int, ...] | None = None
     declares_ct: bool = False
+    pads: bool = True
 
 
 class LabelSummary(msgspec.Struct, frozen=True, array_like=True):
@@ -50,6 +50,8 @@ class CaseSummary(msgspec.Struct, frozen=True):
     image_digest: str
     # Of all that the files contribute to a record.
     content_digest: str
+    # The values in the file, if --structures has numbered them anew.
+    renumbered_from: tuple[int, ...] = ()
 
 
 class Survey(msgspec.Struct, frozen=True):
@@ -62,10 +64,12 @@ class Survey(msgspec.Struct, frozen=True):
     thumbnail: bytes = b""
 
 
-def survey_case(images: Sequence[str], label: str | None, settings: SurveySettings) -> Survey:
+def survey_case(case: Case, settings: SurveySettings) -> Survey:
     try:
-        with faults_as_bad_case(images[0]):
-            opened = open_case(images, label, align=settings.align)
+        with faults_as_bad_case(case.images[0]):
+            opened = open_case(
+                case.inputs, case.annotations, case.choice, align=settings.align, pads=settings.pads
+            )
             with machine.gate().reserve(opened.working_bytes):
                 return survey_loaded(opened.load(settings.labels), settings)
     except BadCase as error:
@@ -88,6 +92,7 @@ def survey_loaded(case: LoadedCase, settings: SurveySettings) -> Survey:
         labels=labels,
         image_digest=image_digest,
         content_digest=content_digest,
+        renumbered_from=case.mask.renumbered_from,
     )
     findings = list(case.warnings)
     inside = int(np.count_nonzero(classes))
@@ -142,4 +147,6 @@ def _digests(case: LoadedCase, mask: Mask) -> tuple[str, str]:
     digest.update(repr((case.grid.shape, [side.start for side in case.box], mask.values)).encode())
     digest.update((case.grid.affine + 0.0).tobytes())  # Adding zero turns -0.0 into 0.0.
     digest.update(mask.classes.T.data)
+    if mask.unlabelled:
+        digest.update(repr(mask.unlabelled).encode())
     return image_digest, digest.hexdigest()

@@ -157,13 +157,27 @@ def compare_voxels(options, raw, ours, theirs):
     return [*notes, agreement]
 
 
+def beside_earlier(options, raw, output, rounds=3):
+    """The median of runs that take turns."""
+    seconds = {options.earlier: [], Path.cwd(): []}
+    python, *arguments = convert_command(raw, output)
+    for checkout in [*seconds] * rounds:
+        shutil.rmtree(output, ignore_errors=True)
+        # -P keeps the current folder's own package from being imported in its place.
+        cost = run_measured(
+            [python, "-P", *arguments], options.work / "ours.log", PYTHONPATH=str(checkout)
+        )
+        seconds[checkout].append(cost.seconds)
+    earlier, now = map(np.median, seconds.values())
+    return f"earlier {earlier:.1f} s; now {now:.1f} s"
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument(
-        "--peer", type=Path, required=True, help="a virtual environment with nnunetv2"
-    )
+    parser.add_argument("--peer", type=Path, help="a virtual environment with nnunetv2")
+    parser.add_argument("--earlier", type=Path, help="a checkout to compare with, in its place")
     parser.add_argument(
         "--data", type=Path, required=True, help="the folder that VOXSHARD_TEST_DATA names"
     )
@@ -171,6 +185,8 @@ def main():
     parser.add_argument("--only", choices=WORK, nargs="+", default=list(WORK))
     parser.add_argument("--compare", type=int, default=12, help="cases whose voxels are compared")
     options = parser.parse_args()
+    if bool(options.peer) == bool(options.earlier):
+        parser.error("give either --peer or --earlier")
     folders = {
         f"nnUNet_{name}": str(options.work / name) for name in ("raw", "preprocessed", "results")
     }
@@ -181,6 +197,9 @@ def main():
             options.work / part / title for part in ("raw", "ours", "preprocessed")
         )
         write_raw(raw, cases(options.data), channels, labels)
+        if options.earlier:
+            print(f"{name}: {beside_earlier(options, raw, ours)}", flush=True)
+            continue
         for folder in (ours, theirs):
             shutil.rmtree(folder, ignore_errors=True)
         arguments = f"-d {number} -c 3d_fullres --verify_dataset_integrity -np 2 -npfp 2".split()

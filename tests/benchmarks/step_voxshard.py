@@ -26,7 +26,9 @@ def run(task):
 
     def unchanged(batch):
         weight = ops.ones_like(batch.label, "float32")
-        return Patches(ops.cast(batch.image, "float32"), batch.label, weight, batch.covariates)
+        return Patches(
+            ops.cast(batch.image, "float32"), batch.label, weight, batch.covariates, batch.unknown
+        )
 
     stages, patch = task["stages"], tuple(task["patch"])
     strides, kernels = ((1, 1, 1), *[(2, 2, 2)] * (stages - 1)), ((3, 3, 3),) * stages

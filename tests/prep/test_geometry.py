@@ -179,7 +179,7 @@ def test_a_mask_and_a_channel_in_another_axis_order_lose_nothing(tmp_path, plain
 
 def test_another_grid_is_rejected_with_both_grids_until_aligned(tmp_path, plain):
     shifted = AFFINE @ nibabel.affines.from_matvec(np.eye(3), (1, 0, 0))
-    for voxels in (np.roll(MASK, -1, axis=0), MASK[1:]):
+    for voxels in (np.roll(MASK, -1, axis=0), np.pad(MASK[1:], [(0, 3), (0, 0), (0, 0)])):
         mask = save(tmp_path / "m.nii", voxels, shifted)
         finding = rejection(plain[0], mask)
         assert (

@@ -43,7 +43,7 @@ def test_bad_cases_are_named_and_the_others_converted(tmp_path, data, capsys):
     (tmp_path / "c02_mask.nii.gz").unlink()
     rows += [
         add_case(tmp_path, "negative", image, mask * 0),
-        add_case(tmp_path, "short", image, mask[:, :, :9]),
+        add_case(tmp_path, "long", image[:, :, :9], mask),
         add_case(tmp_path, "two", np.stack([image, image], axis=-1), mask),
         add_case(tmp_path, "metres", image + 1, mask, AFFINE * [1000, 1000, 1000, 1]),
     ]
@@ -54,7 +54,7 @@ def test_bad_cases_are_named_and_the_others_converted(tmp_path, data, capsys):
     expected = {
         "c01": "truncated",
         "c02": "missing",
-        "short": "14 × 12 × 9",
+        "long": "14 × 12 × 9",
         "two": "2 channels",
         "metres": "over the limit",
     }

@@ -10,32 +10,7 @@ from prep.sources.dataset_json import parse_labels
 from prep.sources.listing import list_source
 from prep.sources.splits import read_splits
 from prep.storage import Storage
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-    return root
-
-
-def listed(path, **options):
-    return list_source(Storage(), str(path), ListingOptions(**options))
-
-
-def files(source):
-    """By id, the names of the images and the mask, or the cause of the fault."""
-    return {
-        case.id: case.fault.cause
-        if case.fault
-        else [os.path.basename(p) for p in (*case.images, case.label) if p]
-        for case in source.cases
-    }
-
-
-def table(tmp_path, text, **options):
-    (tmp_path / "cases.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return listed(tmp_path / "cases.csv", **options)
+from tests.prep.listing import files, listed, table, touch
 
 
 def test_all_ten_decathlon_descriptions_parse(real_data, tmp_path):

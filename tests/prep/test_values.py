@@ -113,7 +113,7 @@ def test_float_masks_are_rounded_and_never_truncated(tmp_path, plain):
         (MASK.astype(np.int16) * 1040 - 1000, None, "negative values: -1000 (1,632 voxels)"),
         (np.arange(MASK.size, dtype=np.int16).reshape(MASK.shape), None, "limit of 255"),
         (np.where(MASK, 1, np.nan), None, "NaN"),
-        (np.stack([MASK, MASK], axis=-1), None, "2 channels"),
+        (np.stack([MASK, IMAGE], axis=-1), None, "2 channels"),
     ],
 )
 def test_bad_masks_are_rejected_with_their_values(tmp_path, plain, mask, declared, cause):

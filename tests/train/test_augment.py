@@ -44,6 +44,7 @@ def inputs(augment, image, label, batch=1, seed=0):
         offset,
         random,
         np.zeros((batch, 0), np.float32),
+        np.zeros((batch, 0), np.float32),
     )
 
 
@@ -124,7 +125,7 @@ def test_blur_is_gaussian():
     augment = augmenter(patch=(15, 15, 15), blur=1.0)
     impulse = np.zeros(augment.patch)
     impulse[7, 7, 7] = 1
-    *window, random, _ = inputs(augment, impulse, impulse)
+    *window, random, _, _ = inputs(augment, impulse, impulse)
     found = augment.apply(*window, augment.draw(random)._replace(blur=np.float32([[0.8]])))[0]
     np.testing.assert_allclose(found[0, ..., 0], ndimage.gaussian_filter(impulse, 0.8), atol=1e-5)
 

@@ -34,14 +34,19 @@ def test_each_label_gets_the_clean_up_that_helps_it(plan):
     truth = [(1, 0, 7), (2, 30, 34), (2, 40, 43)]
     predicted = [*truth, (1, 10, 16), (2, 50, 51)]
     targets = Targets(LABELS, None, {})
-    rules = choose_clean_up([(line(*truth), line(*predicted), 1.0)], targets, plan)
+    rules = choose_clean_up([(line(*truth), line(*predicted), 1.0, ())], targets, plan)
     assert rules == {3: Rule(keep_largest=True), 5: Rule(least_ml=8)}
     np.testing.assert_array_equal(cleaned(line(*predicted), (0, 3, 5), rules, 1.0), line(*truth))
-    assert choose_clean_up([(line(*truth), line(*truth), 1.0)], targets, plan) == {}
+    assert choose_clean_up([(line(*truth), line(*truth), 1.0, ())], targets, plan) == {}
+
+
+def test_a_label_that_is_not_annotated_has_no_say_in_its_clean_up(plan):
+    cases = [(line((1, 0, 7)), line((1, 0, 7), (2, 30, 40), (2, 50, 51)), 1.0, (2,))]
+    assert choose_clean_up(cases, Targets(LABELS, None, {}), plan) == {}
 
 
 def test_no_clean_up_is_chosen_that_harms_a_region(plan):
-    cases = [(line((1, 0, 20), (2, 30, 40)), line((1, 0, 20), (2, 5, 6), (2, 30, 40)), 1.0)]
+    cases = [(line((1, 0, 20), (2, 30, 40)), line((1, 0, 20), (2, 5, 6), (2, 30, 40)), 1.0, ())]
     assert 5 in choose_clean_up(cases, Targets(LABELS, None, {}), plan)
     assert choose_clean_up(cases, Targets(LABELS, None, {"all": (3, 5)}), plan) == {}
 

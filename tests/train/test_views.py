@@ -44,6 +44,7 @@ class Cohort:
         records = [
             SimpleNamespace(
                 label=one,
+                unlabelled_classes=(),
                 image=np.broadcast_to(0, (*one.shape, 1))
                 if values is None
                 else values(one)[..., None],

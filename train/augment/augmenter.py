@@ -37,6 +37,8 @@ class Batch(NamedTuple):
     random: Tensor
     # It has no columns if the run has no covariates.
     covariates: Tensor
+    # 1 for each class that the case is not annotated for. It has no columns if no case lacks one.
+    unknown: Tensor
 
 
 class Patches(NamedTuple):
@@ -46,6 +48,7 @@ class Patches(NamedTuple):
     label: Tensor
     weight: Tensor
     covariates: Tensor
+    unknown: Tensor
 
 
 class Changes(NamedTuple):
@@ -110,8 +113,12 @@ class Augmenter:
         return as_shape([math.ceil(size - 1e-6) for size in needed / self.spacing_mm])
 
     def __call__(self, batch: Batch) -> Patches:
-        changed = self.apply(batch.image, batch.label, batch.offset, self.draw(batch.random))
-        return Patches(*changed, batch.covariates)
+        changes, unknown = self.draw(batch.random), batch.unknown
+        if self.mirrored_classes and unknown.shape[1]:
+            swapped = ops.take(unknown, np.array(self.mirrored_classes, np.int32), axis=1)
+            unknown = ops.where(changes.signs[:, :1] < 0, swapped, unknown)
+        changed = self.apply(batch.image, batch.label, batch.offset, changes)
+        return Patches(*changed, batch.covariates, unknown)
 
     def draw(self, random: Tensor) -> Changes:
         settings = self.settings

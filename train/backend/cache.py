@@ -7,11 +7,11 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
 import xxhash
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 
+from prep.machine import cache_folder
 from train.backend.cards import find_cards
 from train.backend.device import processor_flags
 
@@ -21,7 +21,7 @@ _PREFIX = "programs-"
 
 def keep_compiled_programs(backend: str) -> None:
     """For commands only, as it holds for the whole process. It must come before the imports."""
-    root = os.environ.get("VOXSHARD_CACHE", platformdirs.user_cache_dir("voxshard"))
+    root = cache_folder()
     if not root or "keras" in sys.modules:
         return
     folder = Path(root, f"{_PREFIX}{backend}-{_machine_key(backend)}").absolute()

@@ -22,6 +22,7 @@ class StoredCase(NamedTuple):
     # Rows of class, x, y, z, for `load_dataset`. Training finds its own, at the run's spacing.
     locations: np.ndarray
     scanned_shape: Sequence[int]
+    unlabelled_classes: Sequence[int]
 
 
 class Totals(Protocol):

@@ -67,7 +67,13 @@ class OnJax:
 
     def read_cases(self, storage: Storage, data: str, shard: Shard) -> Iterator[StoredCase]:
         for record in read_shard(storage, data, shard):
-            yield StoredCase(record.image, record.label, record.locations, record.scanned_shape)
+            yield StoredCase(
+                record.image,
+                record.label,
+                record.locations,
+                record.scanned_shape,
+                record.unlabelled_classes,
+            )
 
     def batcher(self, first: Sample, size: int) -> Callable[[Sequence[Sample]], Sample]:
         kind = type(first)

@@ -121,10 +121,18 @@ class _Programs:
         self.add_gradient = backend.as_one_call(self._add_gradient)
         self.finish = backend.as_one_call(self._finish)
 
-    def _loss_of(self, label: Tensor, levels: list[Tensor], weight: Tensor) -> Tensor:
+    def _loss_of(
+        self, label: Tensor, levels: list[Tensor], weight: Tensor, unknown: Tensor
+    ) -> Tensor:
         recipe = self._recipe
         losses = supervised_losses(
-            label, levels, self._strides, weight, recipe.regions, recipe.batch_dice
+            label,
+            levels,
+            self._strides,
+            weight,
+            recipe.regions,
+            recipe.batch_dice,
+            unknown if unknown.shape[1] else None,
         )
         return ops.sum(losses) / recipe.patches_per_step
 
@@ -139,7 +147,7 @@ class _Programs:
             named = dict(zip(packing.shapes, weights, strict=True))
             levels = keras.tree.flatten(self.network(named, patches.image, patches.covariates))
             check_output(levels[0].shape, label, self._recipe.blueprint.outputs, None)
-            loss = self._loss(patches.label, levels, patches.weight)
+            loss = self._loss(patches.label, levels, patches.weight, patches.unknown)
             return loss * loss_scale, loss
 
         loss, gradients = self._backend.gradients(scaled_loss, [*packing.split(vector).values()])

@@ -19,6 +19,7 @@ _READ_BUFFER_BYTES = 1 << 20
 _FEATURES = {
     "shape": tf.io.FixedLenFeature([4], tf.int64),
     "crop": tf.io.FixedLenFeature([3, 2], tf.int64),
+    "unlabelled_classes": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True),
     **{
         name: tf.io.FixedLenFeature([], tf.string)
         for name in ("case_id", "image", "label", "locations")
@@ -62,6 +63,7 @@ def parse_record(record: Any) -> tuple[Any, StoredCase]:
         tf.reshape(tf.io.decode_raw(features["label"], tf.uint8), features["shape"][:3]),
         tf.reshape(tf.io.decode_raw(features["locations"], tf.uint16), [-1, 4]),
         features["crop"][:, 1] - features["crop"][:, 0],
+        features["unlabelled_classes"],
     )
 
 

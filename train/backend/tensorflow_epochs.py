@@ -71,12 +71,14 @@ class Epochs:
         return self._files().flat_map(_records).map(self._volume, 2)
 
     def _volume(self, record: Any, covariates: Any) -> _Volume:
-        _, (image, label, locations, _) = parse_record(record)
+        _, (image, label, locations, _, unlabelled) = parse_record(record)
         size, locations = tf.shape(label), tf.cast(locations, tf.int32)
         if self.targets.ignore_label is not None:
             table = tf.constant(self.targets.class_table)
             label = tf.gather(table, tf.cast(label, tf.int32))
             locations = tf.boolean_mask(locations, tf.gather(table, locations[:, 0]) != UNLABELLED)
+        # A weight cannot spare one class, and here the background may hide a structure.
+        label = tf.where((label == 0) & (tf.size(unlabelled) > 0), np.uint8(UNLABELLED), label)
         extra, rows = tf.maximum(self.patch - size, 0), np.array([1, 1, self.channels], np.int32)
         padding = tf.stack([extra // 2, extra - extra // 2], axis=1)
         image = tf.pad(tf.reshape(image, size * rows), padding * rows[:, None])

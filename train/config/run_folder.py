@@ -50,6 +50,8 @@ class RunConfig(StrictStruct, frozen=True):
     data_digest: str
     encoding: Encoding = ()
     surveyed: Surveyed | None = None
+    # Whether some cases were not annotated for every label.
+    partly_labelled: bool = False
 
     @property
     def scale(self) -> Scale:

@@ -53,6 +53,10 @@ class Targets:
             return None
         return [[int(value in region) for region in self.regions.values()] for value in self.values]
 
+    def unknown_in(self, stored_classes: Sequence[int]) -> list[int]:
+        """Training's classes for those that a record is not annotated for."""
+        return [int(one) for one in self.class_table[list(stored_classes)] if one != UNLABELLED]
+
     def values_of(self, classes: np.ndarray) -> np.ndarray:
         """The user's own values, in the smallest type that holds them all."""
         values = self.values

@@ -1,7 +1,7 @@
 """Chooses each label's clean-up, by what it does to Dice over all held-out cases."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -16,9 +16,11 @@ _SMALL_VOXELS = (8, 32, 128, 512, 2048, 8192)
 
 
 def choose_clean_up(
-    cases: Iterable[tuple[np.ndarray, np.ndarray, float]], targets: Targets, plan: Plan
+    cases: Iterable[tuple[np.ndarray, np.ndarray, float, Sequence[int]]],
+    targets: Targets,
+    plan: Plan,
 ) -> dict[int, Rule]:
-    """From each case's true classes, predicted classes and voxel volume.
+    """From each case's true classes, predicted classes, voxel volume and unannotated classes.
 
     The mildest rule wins that raises the label's mean and lowers that of no region around it.
     """
@@ -29,7 +31,7 @@ def choose_clean_up(
     around = {n: [[n], *(one for one in regions if n in one)] for n in range(1, len(values))}
     # For each class: the sum and the count of Dice, by structure and rule.
     totals = {number: np.zeros((2, len(one), len(rules))) for number, one in around.items()}
-    for truth, predicted, voxel_ml in cases:
+    for truth, predicted, voxel_ml, unknown in cases:
         true_runs, runs = runs_of(truth), runs_of(predicted)
         in_truth, in_prediction, shared = true_runs.overlaps(runs)
         met = true_runs.classes[in_truth]
@@ -41,6 +43,8 @@ def choose_clean_up(
             volumes_ml = voxel_ml * np.bincount(component, runs.lengths[own])
             dropped = np.array([rule.drops(volumes_ml)[component] for rule in rules])
             for row, classes in enumerate(structures):
+                if set(classes) & set(unknown):
+                    continue
                 right = np.bincount(in_prediction, shared * np.isin(met, classes), count)
                 inside = np.isin(runs.classes, classes)
                 sizes = true_runs.of_classes(classes).lengths.sum() + counted[inside].sum()

@@ -66,7 +66,12 @@ def cross_validate(data: Data, output: str, requested: Requested, started: float
         cases = [case for part in parts for case in part.cases]
         before = after = summarise(cases, targets, sum(part.held_out for part in parts))
         compared = (
-            (targets.class_table[record.source_label()], predicted, record.source_grid.voxel_ml)
+            (
+                targets.class_table[record.source_label()],
+                predicted,
+                record.source_grid.voxel_ml,
+                targets.unknown_in(record.unlabelled_classes),
+            )
             for record, predicted in _held_out(data, masks, before, targets, "Trying clean-ups")
         )
         if rules := choose_clean_up(compared, targets, data.plan):

@@ -9,11 +9,11 @@ import numpy as np
 
 from prep import machine
 from prep.findings import BadCase, Finding, first_few
-from prep.scans.formats import open_scan
 from prep.scans.grid import Grid
 from prep.sources.case import Labels
 from prep.structures.masks import Mask
-from train.evaluate.pairs import Pair, Request, load_mask
+from train.evaluate.masks import load_prediction, load_truth, reference_of
+from train.evaluate.pairs import Pair, Request
 from train.score.measures import Measures, Shapes, Structure, measure, worst
 
 # A mask as float64, both masks as classes, and the copies in which borders are sought.
@@ -26,8 +26,12 @@ class PredictionScores(NamedTuple):
 
     measures: dict[int | str, Measures]
     absent: Measures | None
+    # The values that the truth is not annotated for.
+    unlabelled: tuple[int, ...] = ()
 
     def of(self, structure: Structure) -> Measures | None:
+        if set(structure.values) & set(self.unlabelled):
+            return None
         return self.measures.get(structure.key, self.absent)
 
 
@@ -56,13 +60,16 @@ def structures_of(labels: Labels, found: Iterable[int]) -> list[Structure]:
 
 def score_pair(pair: Pair, labels: Labels, request: Request) -> Scored:
     case, findings = pair.case, list[Finding]()
-    if case.label is None:
-        assert case.fault is not None
+    # A case needs no image here.
+    is_unsettled = case.structures is not None and case.fault and case.fault.code != "missing-file"
+    if case.fault and (is_unsettled or not case.annotations):
         return Scored(pair, [], [case.fault])
     try:
-        with machine.gate().reserve(_BYTES_PER_VOXEL * _voxels(case.label)):
-            truth, grid, _ = load_mask(case.label, case.label, align=False)
-            findings += _undeclared(truth, labels, case.label)
+        reference = reference_of(case, pair.predictions)
+        grid = reference[0].grid.in_ras_order()
+        with machine.gate().reserve(_BYTES_PER_VOXEL * math.prod(grid.shape)):
+            truth, findings = load_truth(case, reference, request.align)
+            findings += _undeclared(truth, labels, case.annotations[0][1])
             shapes, sides = Shapes(truth), []
             for folder, path in zip(request.predictions, pair.predictions, strict=True):
                 try:
@@ -70,7 +77,9 @@ def score_pair(pair: Pair, labels: Labels, request: Request) -> Scored:
                         raise BadCase(
                             "no-prediction", "the prediction is missing", _MISSING, folder
                         )
-                    predicted, _, warnings = load_mask(path, case.label, request.align)
+                    predicted, warnings = load_prediction(
+                        path, case, reference, labels, request.align
+                    )
                     findings += [*set(warnings), *_undeclared(predicted, labels, path)]
                     absent = None
                 except BadCase as error:
@@ -81,7 +90,7 @@ def score_pair(pair: Pair, labels: Labels, request: Request) -> Scored:
                 forget_ignored(predicted, truth, labels)
                 values = (*truth.values, *predicted.values)
                 measures = _measures(shapes, Shapes(predicted), values, labels, grid, request)
-                sides.append(PredictionScores(measures, absent))
+                sides.append(PredictionScores(measures, absent, truth.unlabelled))
     except BadCase as error:
         cause = f"{error.finding.cause}, so the case is left out"
         return Scored(pair, [], [msgspec.structs.replace(error.finding, cause=cause)])
@@ -91,13 +100,6 @@ def score_pair(pair: Pair, labels: Labels, request: Request) -> Scored:
 def forget_ignored(predicted: Mask, truth: Mask, labels: Labels) -> None:
     if labels.ignore in truth.values:
         predicted.classes[truth.classes == truth.values.index(labels.ignore)] = 0
-
-
-def _voxels(path: str) -> int:
-    try:
-        return math.prod(open_scan(path).grid.shape)
-    except Exception:  # Loading it names the cause.
-        return 0
 
 
 def _measures(

@@ -1,24 +1,35 @@
 """Finds each true mask's predictions, and checks their grids before anything is scored."""
 
+import csv
+import io
 import os
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
 
 from prep.findings import BadCase, Finding, UsageError, counted, first_few
-from prep.loading.load import faults_as_bad_case, open_case
+from prep.remote import absolute
 from prep.scans import files
-from prep.scans.align import place
+from prep.scans.align import place, starts_alike
 from prep.scans.formats import open_scan
-from prep.scans.grid import Grid
 from prep.scans.write import mask_file_name
 from prep.sources.case import Case, Description, Labels, ListingOptions, Source
 from prep.sources.dataset_json import read_labels_file
+from prep.sources.headers import Headers
 from prep.sources.listing import list_source
+from prep.sources.naming import with_labels
 from prep.sources.paired import image_folder, scans_in
-from prep.storage import Storage
-from prep.structures.masks import Mask
+from prep.sources.published import list_published
+from prep.sources.spec import read_spec
+from prep.sources.tree import walk
+from prep.storage import Storage, read_text
+from prep.structures.formats import is_dicom_annotation
+from train.evaluate.masks import named_faults, reference_of
+from train.predict.output import VOLUMES_FILE
+
+_TOLD = ("not-listed", "near-spelling", "partly-labelled", "mask-values")
 
 
 @dataclass(frozen=True)
@@ -55,14 +66,16 @@ def find_pairs(storage: Storage, request: Request) -> Pairs:
     if len(request.predictions) > 2:
         raise UsageError("--predictions is given more than twice. Compare two folders at a time.")
     source = _truth(storage, request)
-    warnings = [one for one in source.description.warnings if one.code == "not-listed"]
+    warnings = [one for one in source.description.warnings if one.code in _TOLD]
     images = _by_name(storage, request.images) if request.images else {}
     folders = [_by_name(storage, folder) for folder in request.predictions]
     pairs = []
+    uses = Counter(id for case in source.cases for id in {case.id, *case.other_ids})
     for case in source.cases:
+        ids = [case.id, *(id for id in case.other_ids if uses[id] == 1)]
         if image := _named(images, case.id) or _named(images, f"{case.id}_0000"):
             case = msgspec.structs.replace(case, images=(image,))
-        pairs.append(Pair(case, tuple(_named(masks, case.id) for masks in folders)))
+        pairs.append(Pair(case, tuple(_named(masks, *ids) for masks in folders)))
     for number, (folder, masks) in enumerate(zip(request.predictions, folders, strict=True)):
         used = {pair.predictions[number] for pair in pairs}
         unused = [name for name, path in masks.items() if path not in used]
@@ -78,42 +91,42 @@ def find_pairs(storage: Storage, request: Request) -> Pairs:
     if request.only_predicted:
         pairs = [pair for pair in pairs if any(pair.predictions)]
     labels = source.description.labels or Labels({})
-    if request.labels:
-        labels = read_labels_file(storage, request.labels)
     labels = msgspec.structs.replace(labels, ignore=request.ignore_label or labels.ignore)
     _require_equal_grids(pairs, request.align)
     return Pairs(pairs, labels, warnings, len(source.cases) - len(pairs))
 
 
-def load_mask(path: str, truth: str, align: bool) -> tuple[Mask, Grid, tuple[Finding, ...]]:
-    """The mask at `path` on the grid of `truth`, in RAS order."""
-    try:
-        with faults_as_bad_case(path):
-            opened = open_case([truth], path, align=align)
-            mask = opened.load_mask(None)
-    except PermissionError as error:
-        raise files.unreadable(error) from None
-    assert mask is not None
-    return mask, opened.grid, tuple(one for one in opened.warnings if one.file == path)
-
-
 def _truth(storage: Storage, request: Request) -> Source:
-    path, listing = request.truth, request.listing
-    plain = not (listing.layout in ("paired", "folders") or listing.label_pattern)
+    path, given = request.truth, request.labels
+    options = msgspec.structs.replace(
+        request.listing,
+        output=os.path.abspath(request.output),
+        scoring=True,
+        labels=read_labels_file(storage, given) if given else None,
+        planned=_predicted_names(storage, request.predictions[0]),
+    )
     if storage.is_file(path) and files.suffix(path):
         masks = {files.stem(path): path}
-    elif (
-        plain
-        and files.scan_names((found := storage.list(path)).files)
-        and not image_folder(found.folders)
-    ):
+    elif _holds_plain_masks(storage, path, options):
         masks = _by_name(storage, path)
     else:
-        options = msgspec.structs.replace(
-            listing, output=os.path.abspath(request.output), scoring=True
-        )
         return list_source(storage, path, options)
-    return Source(Description("plain masks"), tuple(Case(id, (), p) for id, p in masks.items()))
+    cases = tuple(Case(id, (), os.path.abspath(one)) for id, one in masks.items())
+    spec = read_spec(storage, options.structures) if options.structures else ()
+    headers = Headers(storage, (), options.cache)
+    return with_labels(Source(Description("plain masks"), cases), spec, headers, options)
+
+
+def _holds_plain_masks(storage: Storage, folder: str, options: ListingOptions) -> bool:
+    if options.layout in ("paired", "folders", "dicom") or options.label_pattern:
+        return False
+    found = storage.list(folder)
+    names = files.scan_names(found.files)
+    dicom = [f"{folder}/{name}" for name in names if files.suffix(name) in files.DICOM_SUFFIXES]
+    reads = Headers(storage, (), options.cache).of(dicom).values()
+    if not names or image_folder(found.folders) or any(one.header.kind == "image" for one in reads):
+        return False
+    return list_published(walk(storage, absolute(folder))) is None
 
 
 def _by_name(storage: Storage, folder: str) -> dict[str, str]:
@@ -126,22 +139,38 @@ def _by_name(storage: Storage, folder: str) -> dict[str, str]:
     return named
 
 
-def _named(paths: dict[str, str], case: str) -> str | None:
-    return paths.get(files.stem(mask_file_name(case))) or paths.get(case)
+def _named(paths: dict[str, str], *ids: str) -> str | None:
+    names = (name for id in ids for name in (files.stem(mask_file_name(id)), id))
+    return next((paths[name] for name in names if name in paths), None)
+
+
+def _predicted_names(storage: Storage, folder: str) -> dict[int, str]:
+    """The model's labels, if `predict` wrote the folder."""
+    path = os.path.join(folder, VOLUMES_FILE)
+    if not storage.is_file(path):
+        return {}
+    rows = csv.DictReader(io.StringIO(read_text(storage, path), newline=""), restval="")
+    names = {
+        int(row["label"]): row.get("name", "") for row in rows if row.get("label", "").isdecimal()
+    }
+    return {0: "background", **dict(sorted(names.items()))} if names else {}
 
 
 def _require_equal_grids(pairs: list[Pair], align: bool) -> None:
     unequal = []
     for case, predictions in pairs:
-        for path in filter(None, predictions):
+        for path in filter(None, predictions if case.annotations else ()):
+            truth = None
             try:
-                with faults_as_bad_case(path):
-                    truth, predicted = open_scan(case.label or ""), open_scan(path)
-                    place(predicted, "mask", truth, truth.grid.in_ras_order(), align)
-            except PermissionError:
-                continue  # Like any other fault, it is named when the case is scored.
-            except BadCase as error:
-                if error.finding.code == "other-grid":
+                with named_faults(path):
+                    if is_dicom_annotation(path):
+                        continue
+                    predicted, truth = open_scan(path), reference_of(case, predictions)[0]
+                    # One that only lacks its last slices is not cropped, but wrong.
+                    pads = not starts_alike(predicted, truth)
+                    place(predicted, "mask", truth, truth.grid.in_ras_order(), align, pads=pads)
+            except BadCase as error:  # Any other fault is named when the case is scored.
+                if truth and error.finding.code == "other-grid":
                     unequal.append(
                         (case.id, f"{path} is {predicted.grid}, and the truth {truth.grid}")
                     )

@@ -14,12 +14,14 @@ from prep.loading.load import faults_as_bad_case
 from prep.pictures import busiest_point, colour, jpeg_of, three_views
 from prep.report.text import html_text
 from prep.scans.align import place
+from prep.scans.files import Series, name_of
 from prep.scans.formats import open_scan
 from prep.scans.grid import Box, Grid, Shape, as_shape, bounding_box, whole
 from prep.sources.case import Labels
 from prep.structures.masks import Mask
 from train.evaluate.cases import Scored, forget_ignored
-from train.evaluate.pairs import Request, load_mask
+from train.evaluate.masks import load_prediction, load_truth, reference_of
+from train.evaluate.pairs import Request
 from train.evaluate.summary import FolderScores
 from train.score.measures import AVERAGED, Structure
 
@@ -79,19 +81,19 @@ def _ranked(scored: Sequence[Scored], structures: Sequence[Structure]) -> list[R
 def _picture(ranked: Ranked, labels: Labels, align: bool) -> tuple[str, bool]:
     """A JPEG in base 64, and whether the scan is in it."""
     (case, predictions), sides, _ = ranked.scored
-    assert case.label is not None
-    grid = open_scan(case.label).grid.in_ras_order()
+    reference = reference_of(case, predictions)
+    grid = reference[0].grid.in_ras_order()
     with machine.gate().reserve(14 * int(np.prod(grid.shape))):
-        truth = load_mask(case.label, case.label, align)[0]
+        truth = load_truth(case, reference, align)[0]
         outlines = [_inside(truth, ranked.structure)]
         for path, side in zip(predictions, sides, strict=True):
             if path is None or side.absent:
                 outlines.append(np.zeros_like(outlines[0]))
             else:
-                predicted = load_mask(path, case.label, align)[0]
+                predicted = load_prediction(path, case, reference, labels, align)[0]
                 forget_ignored(predicted, truth, labels)
                 outlines.append(_inside(predicted, ranked.structure))
-        image = _scan_on(grid, case.images[0]) if case.images else None
+        image = _scan_on(grid, case.inputs[0]) if case.images else None
         box = _with_context(bounding_box(outlines[0] | outlines[1]) or whole(grid.shape), grid)
         truth_drawn, *drawn = (one[box] * np.uint8(n) for n, one in enumerate(outlines, 1))
         true, predicted_inside = outlines[0][box], outlines[1][box]
@@ -134,9 +136,9 @@ def _inside(mask: Mask, structure: Structure) -> np.ndarray:
     return inside
 
 
-def _scan_on(grid: Grid, path: str) -> np.ndarray | None:
+def _scan_on(grid: Grid, path: str | Series) -> np.ndarray | None:
     """None if it cannot be read: a scan is only the picture's backdrop."""
-    with suppress(BadCase, PermissionError), faults_as_bad_case(path):
+    with suppress(BadCase, PermissionError), faults_as_bad_case(name_of(path)):
         scan = open_scan(path)
         placement, _ = place(scan, "image", scan, grid, align=True)
         return placement.apply(np.nan_to_num(scan.read()[..., 0], copy=False), order=1, fill=0)

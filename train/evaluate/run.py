@@ -11,10 +11,11 @@ from prep.console import print_findings, progress_bar
 from prep.findings import UsageError, counted
 from prep.plan import PLAN_FILE
 from prep.report.text import FINDINGS_FILE, csv_text, findings_csv
+from prep.sources.case import without_parts
 from prep.storage import Storage, write_json
 from train.evaluate.cases import Scored, score_pair, structures_of
 from train.evaluate.means import Estimate
-from train.evaluate.pairs import Request, find_pairs
+from train.evaluate.pairs import Pairs, Request, find_pairs
 from train.evaluate.report import number, render_report
 from train.evaluate.summary import FolderScores, summarise
 from train.score.measures import Measures, Structure
@@ -24,15 +25,23 @@ _FORMAT_VERSION = 1
 
 def evaluate(request: Request) -> int:
     """Returns the number of cases whose truth or prediction is missing or unusable."""
-    storage = Storage()
-    if storage.is_file(os.path.join(request.output, PLAN_FILE)):
-        raise UsageError(f"{request.output} has a data set's own report. Use another --output.")
-    pairs, labels, findings, left_out = find_pairs(storage, request)
+    require_own_folder(Storage(), request.output)
+    return score_and_report(request, find_pairs(Storage(), request))
+
+
+def require_own_folder(storage: Storage, output: str) -> None:
+    if storage.is_file(os.path.join(output, PLAN_FILE)):
+        raise UsageError(f"{output} has a data set's own report. Use another --output.")
+
+
+def score_and_report(request: Request, found: Pairs) -> int:
+    storage, (pairs, labels, findings, left_out) = Storage(), found
     os.makedirs(request.output, exist_ok=True)
     scored = []
     with progress_bar("Scoring", len(pairs)) as bar:
         for one in ahead(lambda pair: score_pair(pair, labels, request), pairs, machine.cores()):
-            findings += [finding.of_case(one.pair.case.id) for finding in one.findings]
+            case = one.pair.case
+            findings += [without_parts(f, case.hidden).of_case(case.id) for f in one.findings]
             scored += [one] if one.sides else []
             bar.update()
     findings.sort(key=lambda finding: not finding.rejects)

@@ -34,7 +34,14 @@ def new_config(
     def config_of(settings: Settled) -> RunConfig:
         surveyed = anatomy.summary(settings.spacing or plan.spacing_mm)
         return RunConfig(
-            FORMAT_VERSION, settings, requested, plan, supply.digest, encoding, surveyed
+            FORMAT_VERSION,
+            settings,
+            requested,
+            plan,
+            supply.digest,
+            encoding,
+            surveyed,
+            supply.partly_labelled,
         )
 
     def time_step(settings: Settled) -> float:

@@ -32,7 +32,8 @@ class Monitor:
         self.confusion = np.zeros((classes, classes), np.int64)
         for number, record in enumerate(islice(supply.monitored(), settings.monitor_patches)):
             cut = sampler.draw(number, volume_of(record, np.zeros(0), config, settings.patch))
-            self._patches.append((cut.image.copy(), cut.label.copy(), record.covariates))
+            unknown = config.targets.unknown_in(record.unlabelled_classes)
+            self._patches.append((cut.image.copy(), cut.label.copy(), record.covariates, unknown))
 
     def check(self, weights: Mapping[str, np.ndarray], step: int) -> float:
         """Dice, pooled over the patches and averaged over the structures that occur."""
@@ -40,10 +41,14 @@ class Monitor:
         classes = len(targets.labels)
         confusion = self.confusion = np.zeros_like(self.confusion)
         self._forward.load(weights)
-        for index, (image, label, covariates) in enumerate(self._patches):
+        for index, (image, label, covariates, unknown) in enumerate(self._patches):
             (logits,) = np.asarray(self._forward(image[None], covariates))
             predicted, labelled = targets.class_scores(logits).argmax(axis=-1), label != UNLABELLED
-            confusion += confusion_matrix(label[labelled], predicted[labelled], classes)
+            counts = confusion_matrix(label[labelled], predicted[labelled], classes)
+            # What is found of a structure that nobody annotated here is neither right nor wrong.
+            counts[:, 0] += counts[:, unknown].sum(axis=1)
+            counts[:, unknown] = counts[unknown] = 0
+            confusion += counts
             if index < _PICTURES:
                 self._draw(step, index, image[..., 0], label * labelled, predicted * labelled)
         scores = {name: dice_of(confusion, own) for name, own in targets.structures}

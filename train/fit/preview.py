@@ -31,7 +31,7 @@ def write_preview(data: Data, output: str, requested: Requested) -> None:
     samples = samples_of(supply.pool(config, sampler.window, backend), sampler)
     compiled, cells = backend.compile(lambda batch: augment(batch)), []
     for sample in itertools.islice(samples, _COLUMNS * _ROWS):
-        (image,), (label,), (weight,), _ = map(
+        (image,), (label,), (weight,), *_ = map(
             np.asarray, compiled(Batch(*(one[None] for one in sample)))
         )
         shown = np.where(weight > 0, image[..., 0], image[..., 0].min())

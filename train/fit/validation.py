@@ -28,7 +28,15 @@ from train.predict.clean_up import cleaned, rules_of
 from train.predict.predictor import Predictor
 from train.predict.region import usual_view
 from train.predict.windows import window_count
-from train.score.dice import Scores, confusion_matrix, dice_text, score_case, summarise, truth_of
+from train.score.dice import (
+    CaseScores,
+    Scores,
+    confusion_matrix,
+    dice_text,
+    score_case,
+    summarise,
+    truth_of,
+)
 from train.sizing.timing import seconds_of
 
 # Reading a record, blending, resampling and counting, for each voxel of each channel and class.
@@ -61,7 +69,7 @@ def validate(
             if is_late():
                 return
 
-    def compared(prediction: tuple[Record, Restored]) -> tuple[str, np.ndarray, bool]:
+    def compared(prediction: tuple[Record, Restored]) -> tuple[CaseScores, np.ndarray, bool]:
         record, found = prediction
         classes = cleaned(found.classes, targets.values, rules, record.source_grid.voxel_ml)
         if masks:
@@ -70,14 +78,15 @@ def validate(
         truth = truth_of(record, targets)
         confusion = confusion_matrix(truth, row_major(classes), len(targets.labels))
         is_cut = found.box != record.crop and _lies_outside(truth, record.crop, found.box)
-        return record.case_id, confusion, is_cut
+        unknown = targets.unknown_in(record.unlabelled_classes)
+        return score_case(record.case_id, confusion, targets, unknown), confusion, is_cut
 
     cases, outside, total = [], 0, np.zeros((len(targets.labels),) * 2, np.int64)
     if count:
         # While the network has one scan, a thread reads the next and another scores the last.
         with progress_bar("Validating", count) as bar:
             for case, confusion, is_cut in ahead(compared, predictions()):
-                cases.append(score_case(case, confusion, targets))
+                cases.append(case)
                 total, outside = total + confusion, outside + is_cut
                 bar.update()
     if len(cases) < count:

@@ -67,8 +67,9 @@ def made_up_batch(config: RunConfig, sampler: Sampler, backend: Backend) -> Any:
         np.ones(width_of(config.encoding), np.float32),
         (np.subtract(sampler.window, sampler.patch) // 2).astype(np.float32),
     )
+    unknown = np.zeros(classes * config.partly_labelled, np.float32)
     samples = [
-        Batch(image, label, offset, random.random(sampler.random_count, np.float32), row)
+        Batch(image, label, offset, random.random(sampler.random_count, np.float32), row, unknown)
         for _ in range(config.settings.batch_size)
     ]
     return backend.split(Batch(*map(np.stack, zip(*samples, strict=True))))

@@ -56,7 +56,7 @@ class Element:
             scan_of_image(nifti_of(voxels, self.case.affine), name)
             for name, voxels in (("its image", self.case.image), ("its label", self.case.label))
         )
-        return open_case([image], label).load(labels)
+        return open_case([image], label, pads=False).load(labels)
 
     @contextmanager
     def named_faults(self) -> Iterator[None]:

@@ -33,7 +33,9 @@ class Sampler:
         first = np.clip(start - (window - patch) // 2, 0, volume.label.shape - window)
         box = tuple(map(slice, first, first + window))
         offset, changes = (start - first).astype(np.float32), random.random(self.random_count, "f4")
-        return Batch(volume.image[box], volume.label[box], offset, changes, volume.covariates)
+        return Batch(
+            volume.image[box], volume.label[box], offset, changes, volume.covariates, volume.unknown
+        )
 
     def _start(self, volume: Volume, random: np.random.Generator) -> np.ndarray:
         patch = np.array(self.patch)

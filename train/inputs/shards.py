@@ -64,6 +64,10 @@ class Shards:
     def held_out_shapes(self) -> list[Shape]:
         return [shape for shard in self.data.held_out(self.fold) for shape in shard.shapes]
 
+    @property
+    def partly_labelled(self) -> bool:
+        return any(shard.unlabelled for shard in self.data.manifest.shards)
+
     def describe(self) -> str:
         training, held_out = counted(self.training_cases, "case"), len(self.held_out_shapes)
         return f"Fold {self.fold}: {training} to train on, {held_out:,} held out"

@@ -47,6 +47,8 @@ def passes(cases: Cases) -> Generator[Element, None, None]:
 class Stream:
     """A `Supply`. `first` are the elements that were read to plan, and `rest` those after them."""
 
+    partly_labelled = False
+
     def __init__(
         self,
         storage: Storage,

@@ -33,6 +33,8 @@ class Volume(NamedTuple):
     covariates: np.ndarray
     # The same case in the coarse view, if the run has one.
     coarse: "Volume | None" = None
+    # As in a batch.
+    unknown: np.ndarray = np.zeros(0, np.float32)
 
     @property
     def nbytes(self) -> int:
@@ -54,12 +56,15 @@ def volume_of(
 
     scale = config.scale.for_scan(label.shape, case.scanned_shape)
     image, label = scale.image(case.image), scale.classes(label, unknown)
-    volume = padded_volume(image, label, covariates, window)
+    lacks = np.zeros(len(targets.labels) * config.partly_labelled, np.float32)
+    lacks[targets.unknown_in(case.unlabelled_classes)] = 1
+    volume = padded_volume(image, label, covariates, window)._replace(unknown=lacks)
     if coarse := config.coarse_scale:
         # From the fine view, which for a large scan has far fewer voxels than the record.
         step = Scale(scale.spacing_mm, coarse.spacing_mm)
         image, label = step.image(image), step.classes(label, unknown)
-        volume = volume._replace(coarse=padded_volume(image, label, covariates, window))
+        coarser = padded_volume(image, label, covariates, window)._replace(unknown=lacks)
+        volume = volume._replace(coarse=coarser)
     return volume
 
 

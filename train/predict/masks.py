@@ -14,7 +14,7 @@ from prep.plan import Plan
 from prep.remote import require_local
 from prep.scans.files import unreadable
 from prep.scans.write import mask_image
-from prep.sources.case import Case, ListingOptions, Source
+from prep.sources.case import UNUSED_FILES, Case, ListingOptions, Source, without_parts
 from prep.sources.listing import list_source
 from prep.storage import Storage, exclusive
 from prep.voxels.restore import Restored
@@ -59,11 +59,12 @@ def predict_source(
     storage = Storage()
     require_local(folder)
     ensemble = open_ensemble(model_storage(), models, clean_up=options.clean_up)
+    names = tuple(channel.name.lower() for channel in ensemble.plan.channels)
     listing = msgspec.structs.replace(
-        listing, output=os.path.abspath(folder), predict_channels=len(ensemble.plan.channels)
+        listing, output=os.path.abspath(folder), predict_channels=len(names), predict_names=names
     )
     listed = list_source(storage, source, listing)
-    print_findings([one for one in listed.description.warnings if one.code == "not-listed"])
+    print_findings([one for one in listed.description.warnings if one.code in UNUSED_FILES])
     encoding, columns = ensemble.configs[0].encoding, listed.description.columns
     require_columns(encoding, columns, "Give a CSV with such a column as --input.")
     cases = [
@@ -85,7 +86,9 @@ def predict_source(
     with exclusive(folder), explained_if_out_of_memory(LOWER_FOR_PREDICTION):
         output.delete_partial_files()
         for item in steps.run(cases):
-            findings += [finding.of_case(item.case.id) for finding in item.findings]
+            findings += [
+                without_parts(one, item.case.hidden).of_case(item.case.id) for one in item.findings
+            ]
             if item.volumes is not None:
                 volumes[item.case.id] = item.volumes
                 kept += item.answer is None
@@ -122,7 +125,7 @@ class _Steps:
             if not self.options.overwrite and (volumes := self.output.finished(case, stamp)):
                 return _Item(case, volumes=volumes)
             warnings = self.ensemble.covariate_warnings(case.covariates)
-            given = load_input(case.images, self.ensemble.plan, align=self.options.align)
+            given = load_input(case.inputs, self.ensemble.plan, align=self.options.align)
         except PermissionError as error:
             return _Item(case, [unreadable(error).finding])
         except BadCase as error:

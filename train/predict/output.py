@@ -56,7 +56,7 @@ class Output:
         paths = [os.path.realpath(path) for case in cases for path in self.paths(case)]
         if twice := [path for path, count in Counter(paths).items() if count > 1]:
             raise UsageError(f"two cases would both be written to {twice[0]}. Rename one.")
-        inputs = {os.path.realpath(p) for case in cases for p in case.scans}
+        inputs = {os.path.realpath(files.name_of(p)) for case in cases for p in case.scans}
         if overwritten := inputs.intersection(paths):
             raise UsageError(
                 f"a mask would overwrite the input {min(overwritten)}. Use another --output."
@@ -69,7 +69,7 @@ class Output:
 
     def stamp(self, case: Case) -> str:
         digest = xxhash.xxh3_128(repr((self.recipe, case.covariates)).encode())
-        for path in (one for scan in case.images for one in files.members(self.storage, scan)):
+        for path in (one for scan in case.inputs for one in files.members(self.storage, scan)):
             if self.storage.is_file(path):
                 with self.storage.open(path) as file:
                     digest.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[call-overload]

@@ -12,7 +12,7 @@ from prep.audit.unlike_plan import unlike_plan
 from prep.findings import BadCase, Finding, UsageError
 from prep.loading.load import faults_as_bad_case, open_case
 from prep.plan import Plan
-from prep.scans.files import unreadable
+from prep.scans.files import Series, name_of, unreadable
 from prep.scans.grid import Box, Grid
 from prep.scans.nifti import scan_of_image
 from prep.scans.scan import Scan
@@ -40,10 +40,10 @@ class Input(NamedTuple):
     warnings: tuple[Finding, ...]
 
 
-def load_input(images: Sequence[str | Scan], plan: Plan, *, align: bool) -> Input:
+def load_input(images: Sequence[str | Series | Scan], plan: Plan, *, align: bool) -> Input:
     first = images[0] if images else ""
     try:
-        with faults_as_bad_case(first.path if isinstance(first, Scan) else first):
+        with faults_as_bad_case(first.path if isinstance(first, Scan) else name_of(first)):
             opened = open_case(images, align=align)
             check_channels(opened.channels, plan)
             loaded = opened.load()

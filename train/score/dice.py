@@ -62,20 +62,30 @@ def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> 
     return counts.reshape(-1, classes)[:classes]
 
 
-def dice_of(confusion: np.ndarray, classes: Sequence[int]) -> float | None:
-    """Of the union of `classes`."""
+def dice_of(
+    confusion: np.ndarray, classes: Sequence[int], unknown: Sequence[int] = ()
+) -> float | None:
+    """Of the union of `classes`, unless the case is not annotated for one of them."""
+    if set(classes) & set(unknown):
+        return None
     chosen = list(classes)
     sizes = confusion[chosen].sum() + confusion[:, chosen].sum()
     return float(2 * confusion[np.ix_(chosen, chosen)].sum() / sizes) if sizes else None
 
 
-def score_case(case: str, confusion: np.ndarray, targets: Targets) -> CaseScores:
+def score_case(
+    case: str, confusion: np.ndarray, targets: Targets, unknown: Sequence[int] = ()
+) -> CaseScores:
     values = targets.values
     return CaseScores(
         case,
-        {value: dice_of(confusion, [number]) for number, value in enumerate(values) if number},
         {
-            name: dice_of(confusion, [values.index(value) for value in region])
+            value: dice_of(confusion, [number], unknown)
+            for number, value in enumerate(values)
+            if number
+        },
+        {
+            name: dice_of(confusion, [values.index(value) for value in region], unknown)
             for name, region in targets.regions.items()
         },
     )
@@ -90,7 +100,9 @@ def score_record(record: Record, predicted: np.ndarray, targets: Targets) -> Cas
     """`predicted` holds classes on the record's source grid."""
     truth = truth_of(record, targets)
     confusion = confusion_matrix(truth, row_major(predicted), len(targets.labels))
-    return score_case(record.case_id, confusion, targets)
+    return score_case(
+        record.case_id, confusion, targets, targets.unknown_in(record.unlabelled_classes)
+    )
 
 
 def summarise(cases: Sequence[CaseScores], targets: Targets, held_out: int) -> Scores:

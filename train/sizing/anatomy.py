@@ -144,7 +144,10 @@ def survey(records: Iterable[Record], targets: Targets, stored_mm: Spacing) -> A
             continue
         extents.append(located.region[1] - located.region[0])
         random = np.random.default_rng(number)
+        unknown = targets.unknown_in(record.unlabelled_classes)
         for own, places in located.places.items():
+            if own in unknown:  # Only a part of it was drawn.
+                continue
             value, sizes = targets.values[own], located.component_voxels[own]
             pieces = int((sizes > min(_SPECK_VOXELS, _SPECK_SHARE * sizes.max())).sum())
             found[value][number] = Found(

@@ -1,0 +1,103 @@
+"""`python -m prep list`: the cases as understood, in a CSV that `--input` takes."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from prep.console import print_findings, progress_bar
+from prep.findings import UsageError, counted
+from prep.remote import absolute
+from prep.report.text import csv_text
+from prep.sources.case import TEST, UNUSED_FILES, Case, ListingOptions, Source
+from prep.sources.headers import MOST_UNREAD, Headers, Unread
+from prep.sources.listing import list_source
+from prep.sources.table import NOTE
+from prep.storage import Storage
+
+_NOTES = [NOTE + name for name in ("series", "structures", "problem", "passed over", "why")]
+_MOST_NAMES = 60
+
+
+def write_list(
+    storage: Storage, path: str, output: str, options: ListingOptions, overwrite: bool
+) -> None:
+    if absolute(path) == absolute(output):
+        raise UsageError(f"{output} is the input. Use another --output.")
+    source = _listed(storage, path, options)
+    images = _image_columns(source)
+    rows = [*(_row(case, images, source) for case in source.cases), *_unused_rows(source)]
+    names = dict.fromkeys(name for row in rows for name in row if not name.startswith(NOTE))
+    labels = [name for name in names if name.startswith("label")] or ["label"]
+    columns = [*dict.fromkeys(["case", *images, *labels, *names]), *_NOTES]
+    content = csv_text([columns, *([row.get(name, "") for name in columns] for row in rows)])
+    if not overwrite and storage.is_file(output) and storage.read(output) != content:
+        raise UsageError(
+            f"{output} exists and differs, so it may hold your corrections. Use another --output, "
+            "or pass --overwrite."
+        )
+    storage.write(output, content)
+    faults = [case.fault.of_case(case.id) for case in source.cases if case.fault]
+    print_findings([*source.description.warnings, *faults])
+    found = source.description.names
+    for one in found[:_MOST_NAMES]:
+        becomes = f" → {one.label or 'background'}" if one.label != one.name else ""
+        print(f"  {one.name}: {counted(one.cases, 'case')}{becomes}")
+    if found[_MOST_NAMES:]:
+        print(f"  and {len(found) - _MOST_NAMES:,} rarer names, which the CSV has")
+    print(
+        f"Listed {counted(len(source.cases), 'case')}, {len(faults):,} with a problem, in "
+        f"{output}; layout: {source.description.layout}."
+    )
+
+
+def _listed(storage: Storage, path: str, options: ListingOptions) -> Source:
+    try:
+        return list_source(storage, path, msgspec.structs.replace(options, most_unread=MOST_UNREAD))
+    except Unread as unread:
+        with progress_bar("Reading headers", sum(len(one.names) for one in unread.batches)) as bar:
+            for batch in unread.batches:
+                Headers(storage, batch.keywords, options.cache).read(batch)
+                bar.update(len(batch.names))
+    return list_source(storage, path, options)
+
+
+def _image_columns(source: Source) -> list[str]:
+    count = max(len(case.images) for case in source.cases)
+    names = source.description.channel_names
+    names = names if len(names) == count else tuple(map(str, range(count)))
+    return ["image"] if count < 2 else [f"image_{name}" for name in names]
+
+
+def _row(case: Case, images: list[str], source: Source) -> dict[str, object]:
+    whole = [path for name, path in case.annotations if not name]
+    fault = case.fault
+    # An ambiguous choice is left open, or handing the list back would settle it in silence.
+    is_open = fault is not None and (
+        fault.code in ("dicom-series", "damaged-file") or len(case.images) != len(images)
+    )
+    titles = (source.series_titles.get(image, "") for image in case.images)
+    notes = [
+        "; ".join(filter(None, titles)),
+        "; ".join(dict.fromkeys(name for name, _ in case.structures or ())),
+        f"{fault.cause}. {fault.remedy}" if fault else "",
+    ]
+    return {
+        "case": case.id,
+        **dict(zip(images, () if is_open else case.images, strict=False)),
+        **{f"label.{n}" if n > 1 else "label": path for n, path in enumerate(whole, 1)},
+        **{f"label_{name}": path for name, path in case.annotations if name},
+        "patient": case.patient or "",
+        "fold": "test" if case.fold == TEST else "" if case.fold is None else case.fold,
+        **case.covariates,
+        **dict(zip(_NOTES, notes, strict=False)),
+    }
+
+
+def _unused_rows(source: Source) -> Iterator[dict[str, object]]:
+    for path, why in source.unused:
+        title = source.series_titles.get(path, "")
+        yield {_NOTES[0]: title, _NOTES[3]: path, _NOTES[4]: why.rstrip(",")}
+    if not source.unused:
+        for one in source.description.warnings:
+            if one.code in UNUSED_FILES:
+                yield {_NOTES[3]: one.file, _NOTES[4]: one.cause}

@@ -1,0 +1,97 @@
+"""Reads one DICOM file, and tells what kind of object it is."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pydicom
+from pydicom import uid
+
+from prep.findings import BadCase
+from prep.scans.files import starts_like_dicom
+from prep.scans.header import Kind
+from prep.scans.scan import EXPORT_AGAIN
+
+# pydicom warns of each value that bends the standard, and quotes it. It may be a patient's name.
+warnings.filterwarnings("ignore", module=r"pydicom\b")
+pydicom.config.logger.propagate = False
+
+_SEGMENTATIONS = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")  # And label maps.
+_NO_SCANS = {
+    "RTDOSE": "a dose",
+    "RTPLAN": "a treatment plan",
+    "RTRECORD": "a treatment record",
+    "RTIMAGE": "a portal image",
+    "SR": "a report",
+    "DOC": "a document",
+    "KO": "a list of key images",
+    "PR": "a viewer's saved state",
+    "REG": "a registration",
+}
+A_DOSE, IN_COLOUR = _NO_SCANS["RTDOSE"], "a picture in colour"
+WITHOUT_POSITION, AN_INDEX = "a picture with no position", "an index of files"
+
+
+def damaged(cause: str, path: str) -> BadCase:
+    return BadCase("damaged-file", cause, EXPORT_AGAIN, path)
+
+
+@contextmanager
+def dicom_errors(path: str) -> Iterator[None]:
+    """pydicom parses lazily, so any access can fail. Its messages may quote a tag's value."""
+    try:
+        yield
+    except (BadCase, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        cause = f"the DICOM file is cut short or corrupt ({type(error).__name__})"
+        raise damaged(cause, path) from None
+
+
+def read_dicom(path: str, *, pixels: bool = True) -> Any:
+    with open(path, "rb") as file, dicom_errors(path):
+        if not starts_like_dicom(file.peek(132)):
+            raise damaged("the file does not start as a DICOM file does", path)
+        # Some planning systems still write files with no preamble, which takes `force`.
+        return pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
+
+
+def is_index(path: str) -> bool:
+    return os.path.basename(path).upper() == "DICOMDIR"
+
+
+def kind_of(data: Any) -> tuple[Kind, str]:
+    """With what it is, in words, if it is neither a scan nor an annotation."""
+    stored_as = uid.UID(
+        str(data.get("SOPClassUID") or data.file_meta.get("MediaStorageSOPClassUID") or "")
+    )
+    modality = data.get("Modality")
+    if stored_as == uid.MediaStorageDirectoryStorage:
+        return "other", AN_INDEX
+    if stored_as == uid.RTStructureSetStorage or modality == "RTSTRUCT":
+        return "rtstruct", ""
+    if stored_as in _SEGMENTATIONS or (modality == "SEG" and "Rows" in data):
+        return "seg", ""
+    if modality in _NO_SCANS:
+        return "other", _NO_SCANS[modality]
+    if "Rows" not in data:
+        if not modality or "Image Storage" in stored_as.name:
+            return "damaged", "a DICOM file that is cut short"
+        return "other", "a DICOM object with no pixels"
+    if {"LOCALIZER", "SCOUT"} & set(texts_of(data.get("ImageType"))):
+        return "other", "a localiser"
+    if "NumberOfFrames" not in data and "ImagePositionPatient" not in data:
+        return "other", WITHOUT_POSITION
+    if (data.get("SamplesPerPixel") or 1) > 1:
+        return "other", IN_COLOUR
+    return "image", ""
+
+
+def texts_of(value: Any) -> list[str]:
+    """A tag's values, of which it may have none, one or several."""
+    values = value if isinstance(value, pydicom.multival.MultiValue) else [value]
+    return [str(one).strip() for one in values if one is not None]

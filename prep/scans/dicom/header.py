@@ -1,0 +1,140 @@
+"""Reads the few tags that sort a file into its series. An export has millions, so this is quick."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import msgspec
+import xxhash
+from pydicom.datadict import tag_for_keyword
+from pydicom.filereader import read_partial
+
+from prep.findings import BadCase, UsageError
+from prep.scans.dicom import annotations
+from prep.scans.dicom.file import AN_INDEX, dicom_errors, is_index, kind_of, texts_of
+from prep.scans.files import starts_like_dicom, suffix
+from prep.scans.header import Header, Kind, digest_of
+from prep.storage import Storage
+
+_IDENTIFYING = (
+    "PatientName", "PatientID", "PatientBirthDate", "AccessionNumber", "StudyDate",
+    "StudyInstanceUID", "SeriesInstanceUID",
+)  # fmt: skip
+_SHARED = (
+    *_IDENTIFYING, "SpecificCharacterSet", "SOPClassUID", "Modality", "ImageType",
+    "IssuerOfPatientID", "FrameOfReferenceUID", "SamplesPerPixel", "NumberOfFrames", "Rows",
+)  # fmt: skip
+_INSTANCE, _POSITION, _ROWS, _PER_FRAME = 0x00080018, 0x00200032, 0x00280010, 0x52009230
+_NO_DICOM = Header("damaged", "a file that is named as DICOM, and is empty or something else")
+# Of a remote file, so much is fetched. The makers' large private tags come later.
+_START_BYTES = 1 << 18
+
+
+def tag_number(keyword: str) -> int:
+    if (number := tag_for_keyword(keyword)) is None:
+        raise UsageError(
+            f"{keyword} is no DICOM keyword. Spell it as the standard does, such as Modality, "
+            "SeriesDescription or SeriesNumber."
+        )
+    return number
+
+
+class HeaderReader:
+    """`keywords` are the tags to keep. Values are parsed once for all slices that share them."""
+
+    def __init__(self, storage: Storage, keywords: Sequence[str]) -> None:
+        self._storage, self._keywords = storage, keywords
+        self._shared = sorted(set(map(tag_number, (*_SHARED, *keywords))))
+        self._seen: dict[tuple[Any, ...], Header] = {}
+
+    def __call__(self, path: str) -> tuple[Header, int, int]:
+        """With hashes of the file's own id and of its position."""
+        if is_index(path):
+            return Header("other", AN_INDEX), 0, 0
+        last = self._shared[-1]
+        with self._storage.open(path, _START_BYTES if last == _ROWS else -1) as file:
+            if not starts_like_dicom(file.read(132)):
+                return _NO_DICOM if suffix(path) else Header("foreign"), 0, 0
+            try:
+                with dicom_errors(path):
+                    data = _read_until(file, last, [*self._shared, _INSTANCE, _POSITION])
+                    raw = {int(tag): element.value for tag, element in data.items()}
+                    instance, position = (
+                        _hash(raw.pop(tag, None)) for tag in (_INSTANCE, _POSITION)
+                    )
+                    key = os.path.dirname(path), bool(position), repr(raw)
+                    # A file with many frames may give its name to a case, as a folder may.
+                    if not position or "NumberOfFrames" in data or key not in self._seen:
+                        self._seen[key] = self._header(data, path)
+            except BadCase:
+                return Header("damaged", "a DICOM file that is cut short or corrupt"), 0, 0
+        header = self._seen[key]
+        return (
+            self._annotation(header, path) if header.is_annotation else header,
+            instance,
+            position,
+        )
+
+    def _header(self, data: Any, path: str) -> Header:
+        def text(keyword: str) -> str:
+            return "/".join(texts_of(data.get(keyword)))
+
+        patient = text("PatientID") and f"{text('PatientID')}/{text('IssuerOfPatientID')}"
+        return Header(
+            *kind_of(data),
+            patient=digest_of(patient or text("PatientName").strip("^ ")),
+            study=digest_of(text("StudyInstanceUID")),
+            series=digest_of(text("SeriesInstanceUID")),
+            frame_of_reference=digest_of(text("FrameOfReferenceUID")),
+            is_multiframe=int(data.get("NumberOfFrames") or 1) > 1,
+            tags=tuple((keyword, text(keyword)) for keyword in self._keywords),
+            telling_parts=_telling_parts(path, list(map(text, _IDENTIFYING))),
+        )
+
+    def _annotation(self, header: Header, path: str) -> Header:
+        try:
+            with self._storage.open(path) as file, dicom_errors(path):
+                data = _read_until(file, _PER_FRAME - 1)
+                header = msgspec.structs.replace(
+                    header,
+                    frame_of_reference=digest_of(annotations.frame_of_reference(data)),
+                    refers_to=tuple(map(digest_of, annotations.referenced_series(data))),
+                )
+                if header.kind == "seg":
+                    found = [(name, n) for n, name in annotations.segments_of(data, path).items()]
+                else:
+                    rois = annotations.rois_of(data, path)
+                    found = [(name, 0) for name, _, one in rois if annotations.has_outlines(one)]
+        except BadCase as error:
+            return msgspec.structs.replace(header, what=error.finding.cause)
+        return msgspec.structs.replace(header, structures=tuple(found))
+
+
+def kind_of_file(storage: Storage, path: str) -> Kind:
+    with storage.open(path, _START_BYTES) as file, dicom_errors(path):
+        is_dicom = starts_like_dicom(file.read(132))
+        return kind_of(_read_until(file, _ROWS))[0] if is_dicom else "foreign"
+
+
+def _read_until(file: BinaryIO, last: int, tags: Any = None) -> Any:
+    file.seek(0)
+    # As plain numbers: pydicom's own comparison of tags is ten times slower.
+    return read_partial(file, lambda tag, *_: int(tag) > last, force=True, specific_tags=tags)
+
+
+def _hash(raw: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(raw).encode()) if raw else 0
+
+
+def _telling_parts(path: str, identifiers: Sequence[str]) -> tuple[int, ...]:
+    def bare(text: str) -> str:
+        return re.sub(r"[\W_]", "", text.casefold())
+
+    name, *others = identifiers
+    words = {bare(one) for one in (*re.split(r"[\^= ,]", name), *others)} - {""}
+    return tuple(
+        index
+        for index, part in enumerate(map(bare, path.split("/")))
+        if any(word == part or (len(word) > 2 and word in part) for word in words)
+    )

@@ -1,0 +1,151 @@
+"""A DICOM export of any shape, as a PACS or a planning system writes it."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from prep.findings import Finding, UsageError, counted, first_few
+from prep.scans import files
+from prep.scans.header import digest_of
+from prep.scans.scan import EXPORT_AGAIN, passed_over
+from prep.sources.case import SERIES_MARK, Case, Description, ListingOptions, Source, without_parts
+from prep.sources.export_ids import named_cases, with_patients
+from prep.sources.series import Found, Rule, Sorted
+from prep.sources.studies import SEE_THE_LIST, Pairing, pair_annotations, pairings_of
+from prep.sources.tree import Tree
+
+EXPORT_LAYOUT = "DICOM export"
+# The values of other tags are never printed, as they may identify someone.
+_HARMLESS_TAGS = ("Modality", "SeriesNumber", "EchoNumbers", "ImageType", "ConvolutionKernel")
+
+
+def list_export(
+    tree: Tree, found: Sorted, rules: Sequence[Rule], options: ListingOptions
+) -> Source:
+    _require_matches(found.series, rules)
+    drawn, orphans = pair_annotations(found)
+    studies = defaultdict(list)
+    for one in found.series:
+        studies[one.study].append(one)
+    pairings = [
+        pairing
+        for study in studies.values()
+        for pairing in pairings_of(study, drawn, rules, each_scan=not options.needs_labels)
+    ]
+    pairings = _with_damage(pairings, found) + (orphans if options.needs_labels else [])
+    cases = named_cases(tree, pairings, found.hidden, to_predict=not options.needs_labels)
+    unused = list(_unused(tree, pairings, found, rules, options))
+    # What lies among a case's own slices is named when they are read.
+    opened = {one.folder for pairing in pairings for one in pairing.series if one.whole_folder}
+    warnings = [
+        *(passed_over(what, path) for path, what in unused if os.path.dirname(path) not in opened),
+        *_mixed_modalities(pairings),
+    ]
+    for number, warning in enumerate(warnings):
+        parts = warning.file.partition(SERIES_MARK)[0].split("/")
+        warnings[number] = without_parts(warning, sorted(found.hidden.intersection(parts)))
+    cases, doubts = with_patients(cases, pairings)
+    names = tuple(rule.channel_name for rule in rules) if len(rules) > 1 else ()
+    if len(set(names)) < len(names):
+        names = tuple(f"{name}_{number}" for number, name in enumerate(names))
+    titles = {
+        one.reference: f"{one.title}: {one.header.tag('SeriesDescription')}".rstrip(": ")
+        for one in (*found.series, *(one for pairing in pairings for one in pairing.series))
+    }
+    denied = [
+        Case(
+            f"unread-{digest_of(path)}",
+            (),
+            fault=files.unreadable(PermissionError(13, "", path)).finding,
+        )
+        for path in tree.denied
+    ]
+    description = Description(EXPORT_LAYOUT, names, warnings=(*warnings, *doubts))
+    return Source(description, (*cases, *denied), titles, tuple(unused))
+
+
+def _require_matches(series: Sequence[Found], rules: Sequence[Rule]) -> None:
+    for rule in rules:
+        if not any(one.narrowed(rule) for one in series):
+            tags = [tag for tag, _ in rule.conditions if tag in _HARMLESS_TAGS]
+            values = {
+                tag: sorted({one.header.tag(tag) or "unset" for one in series}) for tag in tags
+            }
+            known = "".join(f"{tag} is {first_few(own)}. " for tag, own in values.items())
+            raise UsageError(f"--series {rule} fits no series. {known}{SEE_THE_LIST}")
+
+
+def _with_damage(pairings: list[Pairing], found: Sorted) -> list[Pairing]:
+    """A file that cannot be read may be the last slice of any series in its folder.
+
+    Where it can be no slice of a case, it is a rejected case of its own.
+    """
+    by_folder, result = defaultdict(list), []
+    for path in found.damaged:
+        by_folder[os.path.dirname(path)].append(path)
+    studies_in = defaultdict(set)
+    for one in found.series:
+        for folder in {os.path.dirname(path) for path in one.files} if by_folder else ():
+            studies_in[folder].add(one.study)
+
+    def fault(path: str) -> Finding:
+        return Finding(
+            "damaged-file", f"there is {found.damaged[path].what}", EXPORT_AGAIN, path, rejects=True
+        )
+
+    blamed = set()
+    for pairing in pairings:
+        near = [
+            path
+            for one in pairing.series
+            for path in by_folder.get(one.folder, ())
+            if len(studies_in[one.folder]) == 1 or found.damaged[path].series == one.header.series
+        ]
+        blamed.update(near)
+        result.append(pairing._replace(fault=fault(near[0])) if near else pairing)
+    for paths in by_folder.values():
+        if rest := [path for path in paths if path not in blamed]:
+            result.append(Pairing((), (), fault(rest[0])))
+    return result
+
+
+def _unused(
+    tree: Tree,
+    pairings: Sequence[Pairing],
+    found: Sorted,
+    rules: Sequence[Rule],
+    options: ListingOptions,
+) -> Iterator[tuple[str, str]]:
+    used = {path for pairing in pairings for one in pairing.series for path in one.files}
+    for one in found.series:
+        if used.isdisjoint(one.files):
+            if not one.is_volume:
+                why = "a single slice"
+            elif rules and not any(map(one.narrowed, rules)):
+                why = "which --series does not choose"
+            else:
+                why = "which no annotation refers to"
+            yield one.reference, f"{one.title}, {why},"
+    used.update(path for pairing in pairings for path in pairing.annotations)
+    if options.needs_labels:
+        for path in (path for path in found.annotations if path not in used):
+            yield path, "an annotation of a series that --series does not choose"
+    alike = defaultdict(list)
+    for path, what in found.others:
+        alike[os.path.dirname(path), what].append(path)
+    for (_, what), paths in alike.items():
+        yield (
+            paths[0],
+            what + (f", with {len(paths) - 1:,} more in its folder," if paths[1:] else ""),
+        )
+    yield from ((path, "a scan that is no DICOM") for path in tree.volumes)
+
+
+def _mixed_modalities(pairings: Sequence[Pairing]) -> list[Finding]:
+    counts = Counter(one.series[0].header.tag("Modality") for one in pairings if one.series)
+    if len(counts) < 2:
+        return []
+    cause = "the cases are of several modalities: " + first_few(
+        f"{name} in {counted(count, 'case')}" for name, count in counts.most_common()
+    )
+    return [Finding("mixed-modalities", cause, "Choose one, as in --series Modality=CT.")]

@@ -1,0 +1,70 @@
+"""The text of `--structures`, as in `liver,kidney=kidney_left+kidney_right,tumour=GTV*`."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import msgspec
+
+from prep.findings import UsageError, first_few
+from prep.limits import MAX_LABELS
+from prep.remote import scheme_of
+from prep.storage import Storage, read_text
+
+_EXAMPLE = "liver,kidney=kidney_left+kidney_right,tumour=GTV*"
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """One label, and the names or numbers that become it."""
+
+    label: str
+    patterns: tuple[str, ...]
+
+    def __str__(self) -> str:
+        is_plain = self.patterns == (self.label,)
+        return self.label if is_plain else f"{self.label}={'+'.join(self.patterns)}"
+
+
+def folded(name: str) -> str:
+    """The form in which names are compared."""
+    return unicodedata.normalize("NFC", name).casefold().strip()
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Only `*` and `?` are special, as planners put brackets in names."""
+    return fnmatchcase(folded(name), folded(pattern).replace("[", "[[]"))
+
+
+def spec_text(entries: Iterable[Entry]) -> str:
+    return ",".join(map(str, entries))
+
+
+def read_spec(storage: Storage, given: str) -> tuple[Entry, ...]:
+    """`given` is the text itself, or the path of a file that holds it."""
+    is_path = scheme_of(given) or re.fullmatch(r"[^=,]*\.(txt|csv)|[./][^=,]*", given)
+    text = read_text(storage, given) if is_path or storage.is_file(given) else given
+    lines = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
+    entries = [_entry(part) for line in lines for part in line.split(",") if part.strip()]
+    if not 0 < len(entries) < MAX_LABELS:
+        raise UsageError(
+            f"--structures has {len(entries):,} entries. Give 1 to {MAX_LABELS - 1}, as in "
+            f"{_EXAMPLE}."
+        )
+    counts = Counter(folded(entry.label) for entry in entries)
+    if twice := [label for label, count in counts.items() if count > 1]:
+        raise UsageError(
+            f"--structures has the label {first_few(twice)} twice. Join its parts with +."
+        )
+    if "background" in counts:
+        raise UsageError("--structures names background. Leave it out: it is all the rest.")
+    return tuple(entries)
+
+
+def _entry(text: str) -> Entry:
+    label, is_renamed, parts = (part.strip() for part in text.partition("="))
+    patterns = tuple(part.strip() for part in (parts.split("+") if is_renamed else [label]))
+    if not label or label.startswith("#") or not all(patterns):
+        raise UsageError(f"--structures has the entry {text.strip()!r}. Write it as in {_EXAMPLE}.")
+    return Entry(label, patterns)

@@ -1,0 +1,151 @@
+"""Within an export, each annotation finds its series, and each study's series make its cases."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from prep.findings import Finding, first_few
+from prep.scans.header import Header
+from prep.sources.case import lacking
+from prep.sources.series import Found, Rule, Sorted, matching, shared_folder
+
+SEE_THE_LIST = "`python -m prep list` shows them."
+
+
+class Pairing(NamedTuple):
+    """A case before it has an id. `series` has one for each channel, unless there is a fault."""
+
+    series: tuple[Found, ...]
+    annotations: tuple[str, ...] = ()
+    fault: Finding | None = None
+
+
+def pair_annotations(found: Sorted) -> tuple[dict[Found, list[str]], list[Pairing]]:
+    """The annotations of each series, and a faulty case for each that has no one series."""
+    by_uid, by_frame, by_study = (defaultdict[str, list[Found]](list) for _ in range(3))
+    for one in found.series:
+        by_uid[one.header.series].append(one)
+        if one.is_volume:
+            by_frame[one.header.frame_of_reference].append(one)
+            by_study[one.header.study].append(one)
+    drawn, orphans = defaultdict(list), []
+    for path, header in found.annotations.items():
+        referred = [one for uid in header.refers_to for one in by_uid.get(uid, ())]
+        nearby = (header.frame_of_reference and by_frame.get(header.frame_of_reference)) or (
+            [] if header.refers_to or not header.study else by_study.get(header.study, [])
+        )
+        fitting = _likeliest(referred or nearby, path, header)
+        if len(fitting) == 1 or (referred and len({one.header.series for one in fitting}) > 1):
+            drawn[fitting[0]].append(path)
+        elif fitting and (referred or not header.refers_to):
+            cause = f"the annotation could belong to any of {_titles(fitting)}"
+            remedy = "Pair them in the CSV that `python -m prep list` writes."
+            fault = Finding("ambiguous-files", cause, remedy, path, rejects=True)
+            orphans.append(Pairing((), (path,), fault))
+        else:
+            remedy = "Export the series that the annotation was drawn on."
+            orphans.append(Pairing((), (path,), lacking("image", remedy, path)))
+    return drawn, orphans
+
+
+def _likeliest(series: Sequence[Found], path: str, header: Header) -> list[Found]:
+    """UIDs may repeat after anonymising. Then the patient decides, and then the nearest folder."""
+    if len(series) < 2:
+        return list(series)
+    # Among different scans of one study, nearness would be a guess.
+    by_folder = len({one.header.series for one in series}) == 1
+
+    def likelihood(one: Found) -> tuple[bool, bool, int, bool]:
+        shared = shared_folder(path, next(iter(one.files))).split("/")
+        return (
+            one.header.patient == header.patient,
+            one.header.study == header.study,
+            len(shared) if by_folder else 0,
+            one.folder == os.path.dirname(path),
+        )
+
+    scores = list(map(likelihood, series))
+    best = max(scores)
+    return [one for one, score in zip(series, scores, strict=True) if score == best]
+
+
+def pairings_of(
+    study: Sequence[Found], drawn: Mapping[Found, list[str]], rules: Sequence[Rule], each_scan: bool
+) -> list[Pairing]:
+    """With `each_scan`, as for prediction, a study with no annotation may give several cases."""
+    volumes = [one for one in study if one.is_volume or one in drawn]
+    if len(rules) > 1:
+        return list(_channels(volumes, drawn, rules))
+    chosen = {one: part for one in volumes if (part := one.narrowed(rules[0]) if rules else one)}
+    if annotated := [
+        Pairing((part,), tuple(drawn[one])) for one, part in chosen.items() if one in drawn
+    ]:
+        return annotated
+    parts = list(chosen.values())
+    if len(parts) == 1:
+        return [Pairing((parts[0],), _borrowed(parts[0], drawn, study))]
+    if not each_scan:
+        return [Pairing((parts[0],))] if parts else []
+    by_folder = defaultdict(list)
+    for one in parts:
+        by_folder[one.reference if one.header.is_multiframe else one.folder].append(one)
+    return [
+        Pairing((own[0],), fault=several(own, None) if len(own) > 1 else None)
+        for own in by_folder.values()
+    ]
+
+
+def _channels(
+    volumes: Sequence[Found], drawn: Mapping[Found, list[str]], rules: Sequence[Rule]
+) -> Iterator[Pairing]:
+    candidates = [matching(volumes, rule) for rule in rules]
+    if not any(candidates):
+        return
+    annotated = [one for one in volumes if one in drawn and any(map(one.narrowed, rules))]
+    cases: dict[tuple[str, ...], Pairing] = {}
+    for anchor in annotated or [None]:
+        series, fault = list[Found](), None
+        for rule, fitting in zip(rules, candidates, strict=True):
+            taken = {one.reference for one in series}
+            fitting = [one for one in fitting if one.reference not in taken]
+            if anchor and (own := anchor.narrowed(rule)) and own.reference not in taken:
+                fitting = [own]
+            elif anchor:
+                frame = anchor.header.frame_of_reference
+                fitting = [n for n in fitting if n.header.frame_of_reference == frame] or fitting
+            series += fitting[:1]
+            fault = fault or not_one(fitting, rule, volumes[0].folder)
+        key = tuple(one.reference for one in series)
+        paths = (
+            tuple(drawn[anchor]) if anchor else _borrowed((*series, *volumes)[0], drawn, volumes)
+        )
+        earlier = cases[key].annotations if key in cases else ()
+        cases[key] = Pairing(tuple(series), earlier + paths, fault)
+    yield from cases.values()
+
+
+def _borrowed(
+    chosen: Found, drawn: Mapping[Found, list[str]], study: Sequence[Found]
+) -> tuple[str, ...]:
+    """The annotations of series that were not chosen, where their coordinates hold for this one."""
+    frame = chosen.header.frame_of_reference
+    alike = (one for one in study if frame and one.header.frame_of_reference == frame)
+    return tuple(path for one in alike for path in drawn.get(one, ()))
+
+
+def not_one(fitting: Sequence[Found], rule: Rule, folder: str) -> Finding | None:
+    if not fitting:
+        return lacking(f"series with {rule}", "Export it, or change --series.", folder)
+    return several(fitting, rule) if len(fitting) > 1 else None
+
+
+def several(series: Sequence[Found], rule: Rule | None) -> Finding:
+    where = f"--series {rule} fits" if rule else "the folder holds"
+    cause = f"{where} {len(series)} series: {_titles(series)}"
+    remedy = f"Choose one, as in --series 'SeriesDescription=*venous*'. {SEE_THE_LIST}"
+    return Finding("dicom-series", cause, remedy, series[0].folder, rejects=True)
+
+
+def _titles(series: Sequence[Found]) -> str:
+    return first_few(one.title for one in series)

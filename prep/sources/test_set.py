@@ -1,0 +1,42 @@
+"""The cases that their folder sets aside for testing."""
+
+import os
+
+import msgspec
+
+from prep.findings import Finding, counted, first_few
+from prep.sources.case import TEST, Case, ListingOptions, Source
+
+TEST_FOLDERS = ("test", "testing")
+SPLIT_FOLDERS = ("train", "training", "val", "valid", "validation", *TEST_FOLDERS)
+
+
+def with_test_cases(source: Source, root: str, options: ListingOptions) -> Source:
+    """A fold that is given stands. So does a source that lies wholly under `test`."""
+
+    def lies_under_test(case: Case) -> bool:
+        path = next(iter(case.images), case.label or (case.fault.file if case.fault else ""))
+        if case.fold is not None or not path.startswith(root + os.sep):
+            return False
+        folders = path[len(root) + 1 :].split("/")[:-1]
+        return any(name.lower() in TEST_FOLDERS and name != case.id for name in folders)
+
+    marked = list(map(lies_under_test, source.cases))
+    cases = [
+        msgspec.structs.replace(case, fold=TEST) if is_test and not all(marked) else case
+        for case, is_test in zip(source.cases, marked, strict=True)
+    ]
+    others = [case for case in cases if case.fold != TEST]
+    tests = [case for case in cases if case.fold == TEST]
+    if options.needs_labels and others and tests and not any(one.annotations for one in tests):
+        # A challenge publishes its test scans so.
+        ids = first_few(one.id for one in tests)
+        cause = (
+            f"the test set has no masks, so it is not used: {counted(len(tests), 'case')}, {ids}"
+        )
+        warning = Finding("not-listed", cause, "`python -m train predict` takes such scans.")
+        return source.with_cases(others).with_warnings(warning)
+    # Each folder may number its cases from 1. In a table, a shared id is a mistake.
+    if source.description.layout != "CSV" and {c.id for c in others} & {c.id for c in tests}:
+        tests = [msgspec.structs.replace(case, id=f"test_{case.id}") for case in tests]
+    return source.with_cases(others + tests)

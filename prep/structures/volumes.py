@@ -1,0 +1,69 @@
+"""Structures that come as voxels: Slicer's segments, a file for each, and one-hot masks."""
+
+from collections.abc import Container, Iterator, Sequence
+
+import numpy as np
+
+from prep.findings import BadCase, Finding, first_few
+from prep.scans.scan import EXPORT_AGAIN, Scan
+from prep.scans.slicer import Segment
+from prep.sources.spec import folded
+from prep.structures.annotation import Annotation, Piece, piece_of
+from prep.structures.masks import read_mask
+
+
+def open_segments(scan: Scan, segments: Sequence[Segment]) -> Annotation:
+    if max(one.layer for one in segments) >= scan.channels:
+        cause = "the header puts a segment in a layer that the file lacks"
+        raise BadCase("bad-header", cause, EXPORT_AGAIN, scan.path)
+
+    def pieces(wanted: Container[str], _: list[Finding]) -> Iterator[tuple[str, Piece]]:
+        voxels = scan.read()
+        for name, layer, value in (one for one in segments if folded(one.name) in wanted):
+            if piece := piece_of(voxels[..., layer] == value if value else voxels[..., layer]):
+                yield folded(name), piece
+
+    structures = tuple((one.name, one.value) for one in segments)
+    return Annotation(scan.path, scan.grid, structures, pieces, scan.warnings)
+
+
+def open_structure(scan: Scan, name: str) -> Annotation:
+    """A file that holds one structure, under whatever value."""
+    if scan.channels > 1:
+        cause = f"the mask of {name} has {scan.channels} channels"
+        raise BadCase("mask-values", cause, "Export it as one volume.", scan.path)
+
+    def pieces(wanted: Container[str], warnings: list[Finding]) -> Iterator[tuple[str, Piece]]:
+        if folded(name) not in wanted:
+            return
+        mask = read_mask(scan.read()[..., 0], None, scan.path)
+        if len(mask.values) > 2:
+            cause = f"the values {first_few(mask.values[1:])} are all taken for {name}"
+            remedy = "Check that the file holds one structure."
+            warnings.append(Finding("mask-values", cause, remedy, scan.path))
+        if piece := piece_of(mask.classes):
+            yield folded(name), piece
+
+    return Annotation(scan.path, scan.grid, ((name, 0),), pieces, scan.warnings)
+
+
+def open_one_hot(scan: Scan) -> Annotation:
+    """Channels are named by their numbers: from 0 if the first is the background, else from 1."""
+
+    def pieces(wanted: Container[str], _: list[Finding]) -> Iterator[tuple[str, Piece]]:
+        voxels, found = scan.read(), []
+        for channel in range(scan.channels):
+            mask = read_mask(voxels[..., channel], None, scan.path)
+            if len(mask.values) > 2:
+                cause = f"the mask has {scan.channels} channels, and they are not one-hot"
+                remedy = "Export one volume with a value for each label."
+                raise BadCase("mask-values", cause, remedy, scan.path)
+            found.append(piece_of(mask.classes))
+        first, others = voxels[..., 0] > 0.5, voxels[..., 1:].max(axis=3) > 0.5
+        is_background = not (first & others).any() and np.mean(first | others) > 0.9
+        for number, piece in enumerate(found, 0 if is_background else 1):
+            if piece and str(number) in wanted:
+                yield str(number), piece
+
+    structures = tuple((str(number), number) for number in range(1, scan.channels + 1))
+    return Annotation(scan.path, scan.grid, structures, pieces, scan.warnings)

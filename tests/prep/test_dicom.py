@@ -1,0 +1,141 @@
+"""Series and enhanced files become the volume that a plain file of the same voxels gives."""
+
+import shutil
+
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydicom import uid
+
+from prep.findings import BadCase
+from prep.scans.formats import open_scan
+from tests.dicom_files import LPS, SHAPE, Series, ct, item, ras, two_organs
+from tests.helpers import assert_same_record, record_of, save, survey
+
+ALL = list(range(SHAPE[2]))
+
+
+def frames(places):
+    return [ct()[:, :, z] for z in places]
+
+
+def refusal(path):
+    with pytest.raises(BadCase) as caught:
+        open_scan(str(path)).read()
+    return caught.value.finding
+
+
+@settings(max_examples=12)
+@given(st.permutations(ALL), st.floats(0, 0.6), st.floats(2.001, 2.009))
+def test_an_enhanced_file_in_any_order_with_a_slope_for_each_frame(
+    tmp_path_factory, order, tilt, step
+):
+    affine = LPS.copy()
+    affine[1:3, 2] = tilt, step
+    scalings = [
+        {"PixelValueTransformationSequence": [item(RescaleSlope=1 + z, RescaleIntercept=-z)]}
+        for z in order
+    ]
+    path = tmp_path_factory.mktemp("enhanced") / "scan.dcm"
+    scan = open_scan(
+        Series(affine=affine).multiframe(path, frames(order), order, scalings, digits=2)
+    )
+    np.testing.assert_array_equal(scan.read()[..., 0], ct() * (1 + np.array(ALL)) - ALL)
+    np.testing.assert_allclose(scan.grid.affine, ras(affine), atol=0.006)
+
+
+@pytest.mark.parametrize(
+    ("places", "cause"),
+    [(ALL * 2, "12 slices have 6 positions"), ([0, 1, 2, 4, 5], "a slice is missing")],
+)
+def test_frames_that_make_no_volume_are_rejected(tmp_path, places, cause):
+    finding = refusal(Series().multiframe(tmp_path / "a.dcm", frames(places), places))
+    assert finding.code == "dicom-series" and cause in finding.cause
+
+
+@pytest.mark.parametrize(("modality", "cause"), [("US", "cine"), ("CT", "no position")])
+def test_frames_with_no_position_are_rejected(tmp_path, modality, cause):
+    data = pydicom.dcmread(
+        Series(modality=modality).multiframe(tmp_path / "a.dcm", frames(ALL), ALL)
+    )
+    del data.PerFrameFunctionalGroupsSequence
+    data.save_as(tmp_path / "a.dcm")
+    assert cause in refusal(tmp_path / "a.dcm").cause
+
+
+def test_real_time_points_are_never_stacked(real_data):
+    finding = refusal(real_data / "formats/enhanced-dicom/philips_fmri.dcm")
+    assert "32 slices have 8 positions" in finding.cause
+
+
+def test_what_lies_beside_the_slices_is_passed_over_and_named(tmp_path):
+    series, mask = Series(), save(tmp_path / "mask.nii", two_organs(), ras())
+    folder = series.slices(tmp_path / "ct", ct())
+    series.rtstruct(f"{folder}/RS.dcm", {"a": two_organs() == 1})
+    series.seg(f"{folder}/seg.dcm", {"a": two_organs() == 1})
+    series.dose(f"{folder}/RD.dcm")
+    series.localiser(f"{folder}/scout.dcm")
+    series.write(f"{folder}/SR.dcm", uid.BasicTextSRStorage, Modality="SR")
+    series.write(f"{folder}/DICOMDIR", uid.BasicTextSRStorage)
+    shutil.copy(f"{folder}/000.dcm", f"{folder}/000 (1).dcm")
+    assert_same_record(
+        record_of(folder, mask), record_of(save(tmp_path / "a.nii", ct(), ras()), mask)
+    )
+    named = {one.file.split("/")[-1]: one.code for one in survey(folder, mask).findings}
+    expected = ["RS.dcm", "seg.dcm", "RD.dcm", "scout.dcm", "SR.dcm", "DICOMDIR", "000 (1).dcm"]
+    assert named == dict.fromkeys(expected, "passed-over")
+
+
+@pytest.mark.parametrize("method", ["JPEG", "JPEG2000", "RLE"])
+def test_compressed_pixels_need_no_further_package(tmp_path, method):
+    folder = Series().slices(tmp_path / "ct", ct(), RescaleSlope=2, RescaleIntercept=-5)
+    for path in (tmp_path / "ct").iterdir():
+        data = pydicom.dcmread(path)
+        if method == "RLE":
+            data.compress(uid.RLELossless, encoding_plugin="pydicom")
+        else:
+            plain = sitk.GetImageFromArray(data.pixel_array[None])
+            sitk.WriteImage(plain, str(tmp_path / "packed.dcm"), True, compressor=method)
+            packed = pydicom.dcmread(tmp_path / "packed.dcm")
+            data["PixelData"] = packed["PixelData"]
+            data.file_meta.TransferSyntaxUID = packed.file_meta.TransferSyntaxUID
+        assert data.file_meta.TransferSyntaxUID.is_compressed
+        data.save_as(path)
+    np.testing.assert_array_equal(open_scan(folder).read()[..., 0], 2 * ct() - 5)
+
+
+@pytest.mark.parametrize(
+    ("space", "signs"),
+    [("right-anterior-superior-time", (1, 1, 1)), ("left-posterior-superior-time", (-1, -1, 1))],
+)
+def test_nrrd_spaces_with_time(tmp_path, space, signs):
+    header = (
+        f"NRRD0004\ntype: uchar\ndimension: 4\nspace: {space}\nsizes: 3 4 5 1\nencoding: raw\n"
+        "space directions: (2,0,0,0) (0,3,0,0) (0,0,4,0) (0,0,0,1)\nspace origin: (5,6,7,0)\n\n"
+    )
+    (tmp_path / "a.nrrd").write_bytes(header.encode() + bytes(60))
+    expected = np.diag(signs) @ [[2, 0, 0, 5], [0, 3, 0, 6], [0, 0, 4, 7]]
+    np.testing.assert_allclose(open_scan(str(tmp_path / "a.nrrd")).grid.affine[:3], expected)
+
+
+def test_a_space_with_no_anatomy_is_warned_of_and_metaimage_units_are_read(tmp_path):
+    header = (
+        "NRRD0004\ntype: uchar\ndimension: 3\nspace: 3D-right-handed\nsizes: 3 4 5\n"
+        "encoding: raw\nspace directions: (2,0,0) (0,3,0) (0,0,4)\n\n"
+    )
+    (tmp_path / "a.nrrd").write_bytes(header.encode() + bytes(60))
+    assert [one.code for one in open_scan(str(tmp_path / "a.nrrd")).warnings] == ["no-orientation"]
+    header = (
+        "NDims = 3\nDimSize = 3 4 5\nDistanceUnits = cm\nElementSpacing = 0.1 0.2 0.3\n"
+        "ElementType = MET_UCHAR\nElementDataFile = LOCAL\n"
+    )
+    (tmp_path / "a.mha").write_bytes(header.encode() + bytes(60))
+    assert open_scan(str(tmp_path / "a.mha")).grid.spacing_mm == (1, 2, 3)
+
+
+def test_a_format_that_is_not_read_is_named(tmp_path):
+    (tmp_path / "a.tif").write_bytes(b"II*\0")
+    assert "TIFF" in refusal(tmp_path / "a.tif").cause

@@ -1,0 +1,83 @@
+"""Reads a case's truth and its predictions onto one grid, with conversion's own readers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from prep.findings import BadCase, Finding
+from prep.loading.load import faults_as_bad_case
+from prep.scans import files
+from prep.scans.align import box_within, starts_alike
+from prep.scans.formats import open_scan
+from prep.scans.scan import Scan
+from prep.sources.case import Case, Choice, Labels, Pick
+from prep.sources.spec import folded
+from prep.structures.assemble import open_mask
+from prep.structures.formats import is_dicom_annotation
+from prep.structures.masks import Mask
+
+
+@contextmanager
+def named_faults(path: str) -> Iterator[None]:
+    try:
+        with faults_as_bad_case(path):
+            yield
+    except PermissionError as error:
+        raise files.unreadable(error) from None
+
+
+def reference_of(case: Case, predictions: Sequence[str | None]) -> list[Scan]:
+    """The scans whose first gives the grid to score on.
+
+    That is the true mask, unless it is cropped or has no grid. Then it is the image, or
+    else a prediction.
+    """
+    path = case.annotations[0][1]
+    with named_faults(path):
+        own = None if is_dicom_annotation(path) else open_scan(path)
+    predicted = _opened([one for one in predictions if one][:1])
+    if own and predicted and sorted(own.grid.shape) == sorted(predicted[0].grid.shape):
+        return [own]
+    for scans in (_opened(case.inputs), predicted):
+        if scans and own is None:
+            return scans
+        if scans and own and box_within(own.grid, scans[0].grid):
+            # A prediction that is longer, and no image to tell, is as likely to be the wrong one.
+            return [own] if scans is predicted and starts_alike(own, scans[0]) else scans
+    if own is None:
+        cause = "the annotation has no grid of its own, and there is no readable image"
+        raise BadCase("missing-file", cause, "Give the scans with --images.", path)
+    return [own]
+
+
+def _opened(scans: Sequence[str | files.Series]) -> list[Scan]:
+    with suppress(BadCase), named_faults(""):
+        return list(map(open_scan, scans))
+    return []
+
+
+def load_truth(case: Case, reference: Sequence[Scan], align: bool) -> tuple[Mask, list[Finding]]:
+    with named_faults(case.annotations[0][1]):
+        opened, warnings = (
+            open_mask(case.annotations, case.choice, reference, align=align),
+            list[Finding](),
+        )
+        return opened.load(None, warnings), warnings
+
+
+def load_prediction(
+    path: str, case: Case, reference: Sequence[Scan], labels: Labels, align: bool
+) -> tuple[Mask, list[Finding]]:
+    """Its numbers are the labels' values. If it and the truth have names, those decide."""
+    with named_faults(path):
+        choice = None
+        if case.structures is not None and (
+            files.annotation_suffix(path) or is_dicom_annotation(path)
+        ):
+            spelt = {one.value: one.names for one in case.choice.picks} if case.choice else {}
+            picks = (
+                Pick(v, n, (folded(n), *spelt.get(v, ()))) for v, n in labels.names.items() if v
+            )
+            choice = Choice(tuple(picks), by_name=True) if labels.names else None
+        opened = open_mask([("", path)], choice, reference, align=align)
+        warnings = list(opened.warnings)
+        return opened.load(None, warnings), warnings

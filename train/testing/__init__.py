@@ -1,0 +1,1 @@
+"""`python -m train test`: a model's scores on the cases that were set aside."""
