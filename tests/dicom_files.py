@@ -286,9 +286,9 @@ def nrrd(path, voxels, segments=(), corner=(0, 0, 0)):
     return str(path)
 
 
-def planned_case(folder, patient, structures=None, study=0, seed=None):
+def planned_case(folder, patient, structures=None, study=0, mask=None):
     """A CT series and its RTSTRUCT, under names that say nothing."""
-    series, mask = Series(patient, study), two_organs()
-    series.slices(folder / "S1", ct(10 * patient + study if seed is None else seed), "IM{z}")
+    series, mask = Series(patient, study), two_organs() if mask is None else mask
+    series.slices(folder / "S1", ct(10 * patient + study, mask), "IM{z}")
     series.rtstruct(folder / "S2/IM0", structures or {"Liver": mask == 1, "GTV": mask == 2})
     return series

@@ -15,6 +15,7 @@ from train.config.settings import Augmentation
 from train.model.loss import sample_losses
 
 MASK = two_organs()
+MASK[10:17, 2:12, 2:6] = 2  # Large enough to be learned in a few steps.
 SPEC = ("--structures", "liver,tumour=gtv")
 
 
@@ -28,9 +29,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("partly")
     for n in range(12):
         structures = {"Liver": MASK == 1} | ({} if n % 2 else {"GTV": MASK == 2})
-        planned_case(folder / "in" / ("test" if n > 9 else "train") / f"c{n}", n, structures)
+        planned_case(folder / "in" / ("test" if n > 9 else "train") / f"c{n}", n, structures, mask=MASK)
     assert convert(folder / "in", folder / "data", *SPEC) == 0
-    flags = "--filters", 4, "--steps", 150, "--learning-rate", 0.02, "--augmentation", "none"
+    flags = "--filters", 8, "--steps", 200, "--learning-rate", 0.01, "--augmentation", "none"
     assert run_train(folder / "data", folder / "run", *flags) == 0
     return folder
 
