@@ -228,3 +228,10 @@ def test_an_annotation_in_a_folder_of_its_own_beside_a_nifti_scan(tmp_path):
     Series().rtstruct(tmp_path / "a/mask/RS.dcm", BOTH)
     Series().seg(tmp_path / "b/mask/1.dcm", BOTH)
     assert [len(case.choice.picks) for case in listed(tmp_path).cases] == [2, 2]
+
+
+def test_tags_behind_a_long_one_are_found(tmp_path):
+    Series().slices(tmp_path / "a", ct(), PatientComments="x" * 10_000, ImageComments="y" * 10_000)
+    Series().rtstruct(tmp_path / "a/RS.dcm", BOTH)
+    source = listed(tmp_path)
+    assert [case.fault for case in source.cases] == [None] and not source.unused

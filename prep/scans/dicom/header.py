@@ -1,8 +1,10 @@
 """Reads the few tags that sort a file into its series. An export has millions, so this is quick."""
 
+import io
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import msgspec
@@ -29,6 +31,7 @@ _INSTANCE, _POSITION, _ROWS, _PER_FRAME = 0x00080018, 0x00200032, 0x00280010, 0x
 _NO_DICOM = Header("damaged", "a file that is named as DICOM, and is empty or something else")
 # Of a remote file, so much is fetched. The makers' large private tags come later.
 _START_BYTES = 1 << 18
+_USUAL_BYTES = 1 << 14
 
 
 def tag_number(keyword: str) -> int:
@@ -54,11 +57,11 @@ class HeaderReader:
             return Header("other", AN_INDEX), 0, 0
         last = self._shared[-1]
         with self._storage.open(path, _START_BYTES if last == _ROWS else -1) as file:
-            if not starts_like_dicom(file.read(132)):
+            if not starts_like_dicom(start := file.read(_USUAL_BYTES)):
                 return _NO_DICOM if suffix(path) else Header("foreign"), 0, 0
             try:
                 with dicom_errors(path):
-                    data = _read_until(file, last, [*self._shared, _INSTANCE, _POSITION])
+                    data = _read_start(start, file, last, [*self._shared, _INSTANCE, _POSITION])
                     raw = {int(tag): element.value for tag, element in data.items()}
                     instance, position = (
                         _hash(raw.pop(tag, None)) for tag in (_INSTANCE, _POSITION)
@@ -115,6 +118,15 @@ def kind_of_file(storage: Storage, path: str) -> Kind:
     with storage.open(path, _START_BYTES) as file, dicom_errors(path):
         is_dicom = starts_like_dicom(file.read(132))
         return kind_of(_read_until(file, _ROWS))[0] if is_dicom else "foreign"
+
+
+def _read_start(start: bytes, file: BinaryIO, last: int, tags: Sequence[int]) -> Any:
+    """From memory if the tags end within `start`: pydicom asks a file for its place at each one."""
+    with suppress(Exception):  # The whole file tells whether it was only the end of `start`.
+        data = _read_until(held := io.BytesIO(start), last, tags)
+        if held.tell() < len(start):
+            return data
+    return _read_until(file, last, tags)
 
 
 def _read_until(file: BinaryIO, last: int, tags: Any = None) -> Any:
