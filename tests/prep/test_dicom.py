@@ -89,6 +89,17 @@ def test_what_lies_beside_the_slices_is_passed_over_and_named(tmp_path):
     assert named == dict.fromkeys(expected, "passed-over")
 
 
+@pytest.mark.parametrize("is_signed", [0, 1])
+def test_bits_beyond_those_stored_are_dropped_as_pydicom_drops_them(tmp_path, is_signed):
+    voxels = np.random.default_rng(0).integers(-(2**15), 2**15, SHAPE)
+    tags = {"BitsStored": 12, "HighBit": 11, "PixelRepresentation": is_signed}
+    folder = Series().slices(tmp_path, voxels, **tags)
+    expected = pydicom.dcmread(tmp_path / "000.dcm").pixel_array.T
+    np.testing.assert_array_equal(open_scan(folder).read()[:, :, 0, 0], expected)
+    (tmp_path / "000.dcm").write_bytes((tmp_path / "000.dcm").read_bytes()[:-10])
+    assert refusal(folder).code == "damaged-file"
+
+
 @pytest.mark.parametrize("method", ["JPEG", "JPEG2000", "RLE"])
 def test_compressed_pixels_need_no_further_package(tmp_path, method):
     folder = Series().slices(tmp_path / "ct", ct(), RescaleSlope=2, RescaleIntercept=-5)

@@ -29,7 +29,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("partly")
     for n in range(12):
         structures = {"Liver": MASK == 1} | ({} if n % 2 else {"GTV": MASK == 2})
-        planned_case(folder / "in" / ("test" if n > 9 else "train") / f"c{n}", n, structures, mask=MASK)
+        planned_case(
+            folder / "in" / ("test" if n > 9 else "train") / f"c{n}", n, structures, mask=MASK
+        )
     assert convert(folder / "in", folder / "data", *SPEC) == 0
     flags = "--filters", 8, "--steps", 200, "--learning-rate", 0.01, "--augmentation", "none"
     assert run_train(folder / "data", folder / "run", *flags) == 0

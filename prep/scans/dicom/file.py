@@ -57,7 +57,9 @@ def read_dicom(path: str, *, pixels: bool = True) -> Any:
         if not starts_like_dicom(file.peek(132)):
             raise damaged("the file does not start as a DICOM file does", path)
         # Some planning systems still write files with no preamble, which takes `force`.
-        return pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
+        data = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
+        data.read_up_to = file.tell()
+        return data
 
 
 def is_index(path: str) -> bool:

@@ -1,5 +1,6 @@
 """The stored numbers of a DICOM file's frames, before any slope."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -9,13 +10,46 @@ import numpy as np
 from pydicom import Dataset, FileMetaDataset, uid
 
 from prep.findings import BadCase
-from prep.scans.dicom.file import damaged, dicom_errors
+from prep.scans.dicom.file import damaged, dicom_errors, read_dicom
 from prep.scans.dicom.frames import frame_count
 
 _LAYOUT = (
     "Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "BitsAllocated", "BitsStored",
     "HighBit", "PixelRepresentation",
 )  # fmt: skip
+# What stands before the length of 16-bit pixels that are not compressed.
+_PLAIN_STARTS = {
+    uid.ImplicitVRLittleEndian: b"\xe0\x7f\x10\0",
+    uid.ExplicitVRLittleEndian: b"\xe0\x7f\x10\0OW\0\0",
+}
+
+
+def later_reader(header: Any, path: str) -> Callable[[], Callable[[int], np.ndarray]]:
+    """For a file that was read up to its pixels. Plain ones are then taken from where that ended,
+    as parsing the file again would take longer than all the rest.
+    """
+
+    def parsed() -> Callable[[int], np.ndarray]:
+        return frame_reader(read_dicom(path), path)
+
+    start = _PLAIN_STARTS.get(header.file_meta.get("TransferSyntaxUID", ""))
+    if start is None or header.get("BitsAllocated") != 16 or not header.get("BitsStored"):
+        return parsed
+    shape, offset = (frame_count(header), header.Rows, header.Columns), header.read_up_to
+    size, kind = 2 * math.prod(shape), "<i2" if header.get("PixelRepresentation") else "<u2"
+    unused = max(0, 16 - header.BitsStored)
+
+    def plain() -> Callable[[int], np.ndarray]:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            is_as_said = file.read(len(start) + 4) == start + size.to_bytes(8, "little")[:4]
+            content = file.read(size) if is_as_said else b""
+        if len(content) < size:
+            return parsed()
+        stored = np.frombuffer(content, kind).reshape(shape)
+        return (stored << unused >> unused if unused else stored).__getitem__
+
+    return plain
 
 
 def frame_reader(data: Any, path: str) -> Callable[[int], np.ndarray]:

@@ -6,7 +6,7 @@ The grid comes from their positions, so gantry tilt is kept.
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from prep.findings import BadCase, Finding, first_few
 from prep.scans.dicom import file as dicom
 from prep.scans.dicom.frames import Frame, frames_of, no_geometry
-from prep.scans.dicom.pixels import frame_reader
+from prep.scans.dicom.pixels import later_reader
 from prep.scans.grid import LPS_TO_RAS
 from prep.scans.scan import Scan, checked_grid, not_scalar, passed_over, split_axes
 
@@ -30,6 +30,7 @@ class _File(NamedTuple):
     series: str
     frame_of_reference: str
     frames: list[Frame]
+    pixels: Callable[[], Callable[[int], np.ndarray]]
 
 
 def open_series(name: str, paths: Sequence[str]) -> Scan:
@@ -52,9 +53,9 @@ def open_series(name: str, paths: Sequence[str]) -> Scan:
         voxels, by_file = np.empty((*shape, 1), np.float32, order="F"), defaultdict(list)
         for z, frame in enumerate(frames):
             by_file[frame.path].append((z, frame))
-        for path, own in by_file.items():
-            stored = frame_reader(dicom.read_dicom(path), path)
-            for z, frame in own:
+        for one in images:
+            stored = one.pixels()
+            for z, frame in by_file[one.frames[0].path]:
                 # In float64 and rounded once, as a plain file of the same values was.
                 values = stored(frame.number) * np.float64(frame.slope) + frame.intercept
                 voxels[:, :, z, 0] = values.T
@@ -86,7 +87,7 @@ def _read_headers(name: str, paths: Sequence[str]) -> tuple[list[_File], list[Fi
             if kind == "image" or (what == dicom.A_DOSE and len(paths) == 1):
                 tags = "SeriesInstanceUID", "FrameOfReferenceUID"
                 series, frame = (str(data.get(tag) or "") for tag in tags)
-                images.append(_File(series, frame, frames_of(data, path)))
+                images.append(_File(series, frame, frames_of(data, path), later_reader(data, path)))
             else:
                 others[path] = what or _ANNOTATIONS[kind]
     if images:
