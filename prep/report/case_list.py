@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import msgspec
 
 from prep.console import print_findings, progress_bar
-from prep.findings import UsageError, counted
+from prep.findings import Finding, UsageError, counted
 from prep.remote import absolute
 from prep.report.text import csv_text
 from prep.sources.case import TEST, UNUSED_FILES, Case, ListingOptions, Source
 from prep.sources.headers import MOST_UNREAD, Headers, Unread
 from prep.sources.listing import list_source
-from prep.sources.table import NOTE
+from prep.sources.table import NOTE, column_name
 from prep.storage import Storage
 
 _NOTES = [NOTE + name for name in ("series", "structures", "problem", "passed over", "why")]
@@ -24,8 +24,8 @@ def write_list(
     if absolute(path) == absolute(output):
         raise UsageError(f"{output} is the input. Use another --output.")
     source = _listed(storage, path, options)
-    images = _image_columns(source)
-    rows = [*(_row(case, images, source) for case in source.cases), *_unused_rows(source)]
+    images, spelt = _image_columns(source), dict[str, str]()
+    rows = [*(_row(case, images, spelt, source) for case in source.cases), *_unused_rows(source)]
     names = dict.fromkeys(name for row in rows for name in row if not name.startswith(NOTE))
     labels = [name for name in names if name.startswith("label")] or ["label"]
     columns = [*dict.fromkeys(["case", *images, *labels, *names]), *_NOTES]
@@ -37,7 +37,7 @@ def write_list(
         )
     storage.write(output, content)
     faults = [case.fault.of_case(case.id) for case in source.cases if case.fault]
-    print_findings([*source.description.warnings, *faults])
+    print_findings([*source.description.warnings, *_not_carried(source), *faults])
     found = source.description.names
     for one in found[:_MOST_NAMES]:
         becomes = f" → {one.label or 'background'}" if one.label != one.name else ""
@@ -61,6 +61,14 @@ def _listed(storage: Storage, path: str, options: ListingOptions) -> Source:
     return list_source(storage, path, options)
 
 
+def _not_carried(source: Source) -> list[Finding]:
+    declared = source.description
+    if not declared.modalities and (not declared.labels or declared.names or declared.spec):
+        return []
+    cause = "the list cannot hold the labels, regions and modalities of dataset.json"
+    return [Finding("not-listed", cause, "Convert it with --labels dataset.json and --modality.")]
+
+
 def _image_columns(source: Source) -> list[str]:
     count = max(len(case.images) for case in source.cases)
     names = source.description.channel_names
@@ -68,12 +76,14 @@ def _image_columns(source: Source) -> list[str]:
     return ["image"] if count < 2 else [f"image_{name}" for name in names]
 
 
-def _row(case: Case, images: list[str], source: Source) -> dict[str, object]:
+def _row(case: Case, images: list[str], spelt: dict[str, str], source: Source) -> dict[str, object]:
     whole = [path for name, path in case.annotations if not name]
     fault = case.fault
     # An ambiguous choice is left open, or handing the list back would settle it in silence.
     is_open = fault is not None and (
-        fault.code in ("dicom-series", "damaged-file") or len(case.images) != len(images)
+        fault.code in ("dicom-series", "damaged-file")
+        or (fault.code == "ambiguous-files" and len(whole) == 1 and bool(case.images))
+        or len(case.images) != len(images)
     )
     titles = (source.series_titles.get(image, "") for image in case.images)
     notes = [
@@ -85,7 +95,11 @@ def _row(case: Case, images: list[str], source: Source) -> dict[str, object]:
         "case": case.id,
         **dict(zip(images, () if is_open else case.images, strict=False)),
         **{f"label.{n}" if n > 1 else "label": path for n, path in enumerate(whole, 1)},
-        **{f"label_{name}": path for name, path in case.annotations if name},
+        **{
+            f"label_{spelt.setdefault(column_name(name), name)}": path
+            for name, path in case.annotations
+            if name
+        },
         "patient": case.patient or "",
         "fold": "test" if case.fold == TEST else "" if case.fold is None else case.fold,
         **case.covariates,

@@ -119,6 +119,8 @@ class Description(msgspec.Struct, frozen=True):
     warnings: tuple[Finding, ...] = ()
     names: tuple[NameFound, ...] = ()
     spec: tuple[Entry, ...] = ()
+    # Whether it is a table with a column fold or split.
+    has_folds: bool = False
 
 
 class Source(msgspec.Struct, frozen=True):

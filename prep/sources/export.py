@@ -12,7 +12,7 @@ from prep.sources.case import SERIES_MARK, Case, Description, ListingOptions, So
 from prep.sources.export_ids import named_cases, with_patients
 from prep.sources.series import Found, Rule, Sorted
 from prep.sources.studies import SEE_THE_LIST, Pairing, pair_annotations, pairings_of
-from prep.sources.tree import Tree
+from prep.sources.tree import Tree, may_be_dicom
 
 EXPORT_LAYOUT = "DICOM export"
 # The values of other tags are never printed, as they may identify someone.
@@ -23,7 +23,7 @@ def list_export(
     tree: Tree, found: Sorted, rules: Sequence[Rule], options: ListingOptions
 ) -> Source:
     _require_matches(found.series, rules)
-    drawn, orphans = pair_annotations(found)
+    drawn, orphans = pair_annotations(found, rules)
     studies = defaultdict(list)
     for one in found.series:
         studies[one.study].append(one)
@@ -38,7 +38,11 @@ def list_export(
     # What lies among a case's own slices is named when they are read.
     opened = {one.folder for pairing in pairings for one in pairing.series if one.whole_folder}
     warnings = [
-        *(passed_over(what, path) for path, what in unused if os.path.dirname(path) not in opened),
+        *(
+            passed_over(what, path)
+            for path, what in unused
+            if os.path.dirname(path) not in opened or not may_be_dicom(path)
+        ),
         *_mixed_modalities(pairings),
     ]
     for number, warning in enumerate(warnings):
@@ -124,7 +128,7 @@ def _unused(
             elif rules and not any(map(one.narrowed, rules)):
                 why = "which --series does not choose"
             else:
-                why = "which no annotation refers to"
+                why = "which no annotation is paired with"
             yield one.reference, f"{one.title}, {why},"
     used.update(path for pairing in pairings for path in pairing.annotations)
     if options.needs_labels:
@@ -133,6 +137,10 @@ def _unused(
     alike = defaultdict(list)
     for path, what in found.others:
         alike[os.path.dirname(path), what].append(path)
+    for folder, names in tree.names.items():
+        for name in filter(files.unread_format, names):
+            what = f"a file in a format that is not read ({files.unread_format(name)})"
+            alike[folder, what].append(f"{folder}/{name}")
     for (_, what), paths in alike.items():
         yield (
             paths[0],

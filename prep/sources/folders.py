@@ -88,7 +88,8 @@ def list_folders(
     # A file that few cases have is a stray; one that most have is missing from the others.
     filled = sum(bool(folder.scans) for folder in folders)
     usual = sorted(role for role, count in roles.items() if 2 * count >= filled)
-    rule = structure_files.rule_for(storage, [one.path for one in folders], usual, options)
+    rare = sorted(roles.keys() - set(usual))
+    rule = structure_files.rule_for(storage, [one.path for one in folders], usual, rare, options)
     label = None if rule else _label_matcher(usual, options)
     labels = [_masks_of(storage, folder, label, rule) for folder in folders]
     masks = {
@@ -105,7 +106,7 @@ def list_folders(
     used = {os.path.dirname(path) for own in labels for _, path in own}
     inner = [path for one in folders for path in one.unused_folders if path not in used]
     warnings = list(not_looked_into(inner))
-    strays = [role for role in roles if role not in masks and role not in usual]
+    strays = [role for role in rare if role not in masks]
     if strays and options.needs_labels and not options.image_patterns:
         cause = f"files that most cases lack are not used: {first_few(sorted(strays))}"
         warnings.append(Finding("not-listed", cause, "Choose the channels with --image-pattern."))

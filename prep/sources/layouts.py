@@ -84,8 +84,16 @@ class Folder:
                     "or SEG. Export the annotations too, or list other masks in a CSV."
                 ) from None
             raise
-        is_useless = all(case.fault for case in source.cases)
-        return self._export() if is_useless and self.dicom.annotations else source
+        # A few stray scans do not stop an export from being one.
+        is_doubtful = len(self.tree.volumes) < len(source.cases) or all(
+            one.fault for one in source.cases
+        )
+        is_export = (
+            is_doubtful
+            and self.dicom.series
+            and len(self.dicom.annotations) > len(self.tree.volumes) // 2
+        )
+        return self._export() if is_export else source
 
     def _to_predict(self) -> Source:
         """Folders name their scans, as long as each is one series."""
@@ -94,8 +102,6 @@ class Folder:
         with suppress(UsageError):
             source, channels = self._by_folders(None), self.options.predict_channels or 1
             if not self.rules and is_faithful(source, self.dicom, channels):
-                return source
-            if not self.rules and len(self.dicom.series) == len(source.cases) == 1:
                 return source
         return self._export()
 

@@ -10,6 +10,7 @@ from prep.scans import files
 from prep.scans.scan import EXPORT_AGAIN
 from prep.sources.case import Case, Labels, NameFound
 from prep.sources.headers import Headers
+from prep.sources.series import hidden_parts
 from prep.sources.spec import folded
 from prep.sources.spellings import near_spellings
 from prep.sources.tree import may_be_dicom
@@ -43,6 +44,9 @@ def with_structures(
             elif name or (header and header.is_annotation):
                 own = header.structures if header else ((name, 0),)
                 case = msgspec.structs.replace(case, structures=(*(case.structures or ()), *own))
+                if header and header.telling_parts:
+                    hidden = {*case.hidden, *hidden_parts({path: reads[path]})}
+                    case = msgspec.structs.replace(case, hidden=tuple(sorted(hidden)))
                 holders = files_of.setdefault(case.id, defaultdict(list))
                 for one in {folded(one) for one, _ in own}:
                     holders[one].append(path)

@@ -68,6 +68,14 @@ def with_labels(
         result.append(case)
     names = names_found([case for case in result if case.structures is not None])
     warnings = [*spelling_warnings(names), *unlabelled_warnings(result, labels)]
+    if options.scoring and not (spec or declared or options.planned):
+        taken = first_few(
+            (f"{value} for {name}" for value, name in labels.names.items() if value), 12
+        )
+        cause = f"the predictions' values are taken as {taken}"
+        warnings.append(
+            Finding("mask-values", cause, "If not so, give their order in --structures.")
+        )
     if not spec and (unused := [one.name for one in names if not one.label]):
         cause = f"structures that are no declared label count as background: {first_few(unused)}"
         warnings.append(Finding("not-listed", cause, "Choose the structures with --structures."))
@@ -136,7 +144,7 @@ def _every_structure(
     cases: Sequence[Case], declared: Labels | None, options: ListingOptions
 ) -> tuple[dict[int, Entry], Labels] | None:
     """None if the files' own numbers must serve."""
-    spelt, numbers = defaultdict(Counter[str]), defaultdict(set)
+    spelt, numbers = defaultdict[str, Counter[str]](Counter), defaultdict(set)
     for name, number in (one for case in cases for one in case.structures or ()):
         spelt[folded(name)][name] += 1
         numbers[folded(name)].add(number)
@@ -147,6 +155,13 @@ def _every_structure(
     agree = has_numbers and sum(map(len, numbers.values())) == len(set(own.values())) == len(own)
     standing = declared.names if declared else options.planned
     values = {folded(name): value for value, name in standing.items() if value}
+    # A segment under another name keeps its number, if no structure has that number's own name.
+    unclaimed = {value for name, value in values.items() if name not in spelt}
+    others = {
+        n: own[n]
+        for n in spelt.keys() - values.keys()
+        if numbers[n] <= unclaimed and len(numbers[n]) == 1
+    }
     if values.keys().isdisjoint(spelt):
         is_mixed = any(case.annotations and case.structures is None for case in cases)
         if (standing and has_numbers) or (agree and is_mixed):
@@ -157,7 +172,9 @@ def _every_structure(
                 f"are {first_few(sorted(spelt), 40)}. Match them with --structures."
             )
         values = own if agree else {name: n for n, name in enumerate(sorted(spelt), 1)}
-    elif not declared and (new := sorted(spelt.keys() - values.keys())) and not options.scoring:
+    elif (
+        not declared and (new := sorted(spelt.keys() - {*values, *others})) and not options.scoring
+    ):
         raise UsageError(
             f"the plan lacks the structures {first_few(new, 20)}. Choose with --structures which "
             f"to use. Otherwise: {_NEW_PLAN}"
@@ -171,7 +188,11 @@ def _every_structure(
         value: standing.get(value) or spelt[name].most_common(1)[0][0]
         for name, value in sorted(values.items(), key=lambda pair: pair[1])
     }
-    entries = {value: Entry(name, (name,)) for value, name in names.items() if value}
+    entries = {
+        value: Entry(name, (name, *sorted(one for one in others if others[one] == value)))
+        for value, name in names.items()
+        if value
+    }
     return entries, declared or Labels(names, ignore=values.get("ignore"))
 
 

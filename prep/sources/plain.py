@@ -46,15 +46,26 @@ def loose_series(root: str, found: Sorted) -> list[Case]:
 
 
 def is_faithful(source: Source, found: Sorted, channels: int) -> bool:
-    """Whether the folders, taken for scans, give just the series that the tags do."""
-    within = defaultdict(list)
-    for one in (one for one in found.series if one.is_volume):
+    """Whether the folders, taken for scans, leave out no series and mix no two studies.
+
+    A folder that is faulty in another way is rejected by name, like any bad scan.
+    """
+    within, volumes = defaultdict(list), [one for one in found.series if one.is_volume]
+    for one in volumes:
         for place in {one.reference, one.folder}:
             within[place].append(one)
-    scans = [within[image] for case in source.cases for image in case.images]
+    images = [image for case in source.cases for image in case.images]
+    annotated = {place for path in found.annotations for place in (path, os.path.dirname(path))}
+    named = {*images, *(one.label for one in source.cases)}
+    faulty = {one.fault.file for one in source.cases if one.fault}
     return (
-        len(source.description.channel_names) <= channels
-        and not any(case.fault for case in source.cases)
-        and all(len(series) == 1 and not series[0].members for series in scans)
-        and len(scans) == sum(one.is_volume for one in found.series)
+        bool(images)
+        and len(source.description.channel_names) <= channels
+        and all(len({one.study for one in within[image]}) < 2 for image in images)
+        and not any(len(within[image]) == 1 and within[image][0].members for image in images)
+        and all(within[image] or image not in annotated for image in images)
+        and all(
+            named & {one.reference, one.folder} or os.path.dirname(one.folder) in faulty
+            for one in volumes
+        )
     )

@@ -15,7 +15,7 @@ from prep.sources.tree import Tree
 
 class _Layout(NamedTuple):
     name: str
-    # Found in the path of every mask. It spares most sources the patterns.
+    # Found in some path of this layout, and in none of a plain folder for each case.
     sign: str
     images: tuple[str, ...]
     label: str
@@ -26,7 +26,7 @@ class _Layout(NamedTuple):
 _LAYOUTS = (
     _Layout(
         "ACDC",
-        r"_frame\d+_gt\.",
+        r"(patient\d+)/\1_(4d|frame(?!01)\d+_gt)\.",
         ("**/{patient}/{case}",),
         "**/{patient}/{case}_gt",
         r"_4d\.nii",

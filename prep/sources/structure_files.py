@@ -15,7 +15,7 @@ MASK_WORD = re.compile(rf"(?:^|[^a-z])(?:{_MASK})(?:$|[^a-z])")
 _AFFIX = re.compile(rf"^(?:{_MASK})[\W_]+|[\W_]+(?:{_MASK})$", re.IGNORECASE)
 _MASK_FOLDER = re.compile(rf"(?:{_MASK}|segs|segmentations|structures|rois|contours)", re.I)
 _IMAGE_WORD = re.compile(
-    r"(?:^|[^a-z])(?:c?ct(?:a|res)?|cbct|mri?|t[12]\w*|flair|dwi|adc|pet?|pt|suv|dose|us|"
+    r"(?:^|[^a-z])(?:c?ct(?:a|res)?|cbct|mri?|t[12](?:w|c|ce|gd|star)?(?!\d)|flair|dwi|adc|pet?|pt|suv|dose|us|"
     r"im(?:g|age|aging)|volume|scan)(?:$|[^a-z])"
 )
 # What tells several whole masks of one scan apart, and so is no structure.
@@ -33,7 +33,11 @@ def without_id(path: str, id: str) -> str:
 
 
 def rule_for(
-    storage: Storage, folders: Sequence[str], usual: Sequence[str], options: ListingOptions
+    storage: Storage,
+    folders: Sequence[str],
+    usual: Sequence[str],
+    rare: Sequence[str],
+    options: ListingOptions,
 ) -> Rule | None:
     """None where a case's one mask lies in its folder. Most cases have the `usual` names."""
 
@@ -53,6 +57,9 @@ def rule_for(
     if pattern := options.label_pattern:
         return _by_pattern(storage, pattern) if "/" in pattern or "{" in pattern else None
     masks = [role for role in usual if MASK_WORD.search(role)]
+    # A plan that numbers its labels was made when only the usual mask was read.
+    if options.planned.get(1) != "label 1":
+        masks += filter(MASK_WORD.search, rare)
     images = [role for role in usual if role not in masks and _IMAGE_WORD.search(role)]
     if masks:
         names = [_AFFIX.sub("", role) for role in masks]
@@ -60,7 +67,8 @@ def rule_for(
             MASK_WORD.search(name) or _IMAGE_WORD.search(name) or _VERSION_WORD.fullmatch(name)
             for name in names
         )
-        return beside(MASK_WORD.search) if are_structures else None
+        if are_structures or set(masks) & set(usual):
+            return beside(MASK_WORD.search) if are_structures else None
     if any(map(_may_be_read(below), folders[:50])):
         return below
     is_open = not options.image_patterns and (

@@ -21,7 +21,9 @@ class Pairing(NamedTuple):
     fault: Finding | None = None
 
 
-def pair_annotations(found: Sorted) -> tuple[dict[Found, list[str]], list[Pairing]]:
+def pair_annotations(
+    found: Sorted, rules: Sequence[Rule]
+) -> tuple[dict[Found, list[str]], list[Pairing]]:
     """The annotations of each series, and a faulty case for each that has no one series."""
     by_uid, by_frame, by_study = (defaultdict[str, list[Found]](list) for _ in range(3))
     for one in found.series:
@@ -35,12 +37,20 @@ def pair_annotations(found: Sorted) -> tuple[dict[Found, list[str]], list[Pairin
         nearby = (header.frame_of_reference and by_frame.get(header.frame_of_reference)) or (
             [] if header.refers_to or not header.study else by_study.get(header.study, [])
         )
+        # Only its UID can show that an annotation belongs to a scan with another patient and study.
+        nearby = [
+            n
+            for n in nearby
+            if n.header.patient == header.patient or n.header.study == header.study
+        ]
         fitting = _likeliest(referred or nearby, path, header)
-        if len(fitting) == 1 or (referred and len({one.header.series for one in fitting}) > 1):
+        if len(fitting) > 1 and rules:
+            fitting = [one for one in fitting if one.narrowed(rules[0])] or fitting
+        if len(fitting) == 1:
             drawn[fitting[0]].append(path)
         elif fitting and (referred or not header.refers_to):
             cause = f"the annotation could belong to any of {_titles(fitting)}"
-            remedy = "Pair them in the CSV that `python -m prep list` writes."
+            remedy = "Choose with --series, or pair them in the CSV of `python -m prep list`."
             fault = Finding("ambiguous-files", cause, remedy, path, rejects=True)
             orphans.append(Pairing((), (path,), fault))
         else:
@@ -104,7 +114,8 @@ def _channels(
         return
     annotated = [one for one in volumes if one in drawn and any(map(one.narrowed, rules))]
     cases: dict[tuple[str, ...], Pairing] = {}
-    for anchor in annotated or [None]:
+    anchors: Sequence[Found | None] = annotated
+    for anchor in anchors or [None]:
         series, fault = list[Found](), None
         for rule, fitting in zip(rules, candidates, strict=True):
             taken = {one.reference for one in series}

@@ -69,9 +69,11 @@ def list_table(storage: Storage, path: str, options: ListingOptions) -> Source:
         warnings += _read_decimal_commas(name, list(rows.values()), delimiter, path)
     cases = [_case(row, line, images, labels, kept, path) for line, row in rows.items()]
     channels = () if images == ["image"] else tuple(name.removeprefix("image_") for name in images)
-    return Source(
-        Description("CSV", channels, columns=tuple(kept), warnings=tuple(warnings)), tuple(cases)
+    has_folds = any(name in columns and name not in dropped for name in ("fold", "split"))
+    description = Description(
+        "CSV", channels, columns=tuple(kept), warnings=tuple(warnings), has_folds=has_folds
     )
+    return Source(description, tuple(cases))
 
 
 def column_name(cell: str) -> str:
@@ -153,7 +155,8 @@ def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[dict[str, st
         if [column_name(cell) for cell in cells] != header:  # Joined files repeat their header.
             rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
     if any(name.startswith(NOTE) for name in header):  # As `prep list` writes it.
-        rows = {n: _unguarded(row) for n, row in rows.items() if any(map(row.get, columns))}
+        own = [name for name in columns if name.startswith(("case", "image", "label"))]
+        rows = {n: _unguarded(row) for n, row in rows.items() if any(map(row.get, own))}
     spelt = dict(zip(header, records[0][1], strict=True))
     return {name: spelt[name] for name in columns}, rows
 

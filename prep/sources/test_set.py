@@ -5,20 +5,20 @@ import os
 import msgspec
 
 from prep.findings import Finding, counted, first_few
-from prep.sources.case import TEST, Case, ListingOptions, Source
+from prep.sources.case import SERIES_MARK, TEST, Case, ListingOptions, Source
 
 TEST_FOLDERS = ("test", "testing")
 SPLIT_FOLDERS = ("train", "training", "val", "valid", "validation", *TEST_FOLDERS)
 
 
 def with_test_cases(source: Source, root: str, options: ListingOptions) -> Source:
-    """A fold that is given stands. So does a source that lies wholly under `test`."""
+    """Folders decide nothing if a table has its own column for it, or if all lie under `test`."""
 
     def lies_under_test(case: Case) -> bool:
         path = next(iter(case.images), case.label or (case.fault.file if case.fault else ""))
-        if case.fold is not None or not path.startswith(root + os.sep):
+        if source.description.has_folds or not path.startswith(root + os.sep):
             return False
-        folders = path[len(root) + 1 :].split("/")[:-1]
+        folders = path[len(root) + 1 :].partition(SERIES_MARK)[0].split("/")
         return any(name.lower() in TEST_FOLDERS and name != case.id for name in folders)
 
     marked = list(map(lies_under_test, source.cases))

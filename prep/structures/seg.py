@@ -77,7 +77,10 @@ def _lattice(data: Any, frames: list[Frame], scanned: Grid, path: str) -> tuple[
     )
     own = checked_grid((*first.size, 1), LPS_TO_RAS @ affine, path)
     grid = scanned.reoriented(scanned.orientation_to(own))
-    if (starts := _starts(frames, grid)) is not None:
+    # Thicker slices may fall on every other one of the scan's, and would leave stripes.
+    thickness = abs(float(measures.get("SliceThickness") or step))
+    is_thicker = len(gaps) > 0 and min(gaps.min(), thickness) > 1.5 * grid.spacing_mm[2]
+    if not is_thicker and (starts := _starts(frames, grid)) is not None:
         return grid, starts
     shape, _ = split_axes([*first.size, round(np.ptp(heights) / step) + 1], path)
     grid = Grid(shape, own.affine)

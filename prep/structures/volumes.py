@@ -2,14 +2,16 @@
 
 from collections.abc import Container, Iterator, Sequence
 
-import numpy as np
-
 from prep.findings import BadCase, Finding, first_few
 from prep.scans.scan import EXPORT_AGAIN, Scan
 from prep.scans.slicer import Segment
 from prep.sources.spec import folded
 from prep.structures.annotation import Annotation, Piece, piece_of
 from prep.structures.masks import read_mask
+
+_ONE_VOLUME = "Export one volume with a value for each label."
+# How much a first channel covers, of what the others leave, if it is a structure or the background.
+_STRUCTURE_SHARE, _BACKGROUND_SHARE = 0.4, 0.7
 
 
 def open_segments(scan: Scan, segments: Sequence[Segment]) -> Annotation:
@@ -56,11 +58,14 @@ def open_one_hot(scan: Scan) -> Annotation:
             mask = read_mask(voxels[..., channel], None, scan.path)
             if len(mask.values) > 2:
                 cause = f"the mask has {scan.channels} channels, and they are not one-hot"
-                remedy = "Export one volume with a value for each label."
-                raise BadCase("mask-values", cause, remedy, scan.path)
+                raise BadCase("mask-values", cause, _ONE_VOLUME, scan.path)
             found.append(piece_of(mask.classes))
         first, others = voxels[..., 0] > 0.5, voxels[..., 1:].max(axis=3) > 0.5
-        is_background = not (first & others).any() and np.mean(first | others) > 0.9
+        share = 0 if (first & others).any() else first.sum() / max(1, (~others).sum())
+        if _STRUCTURE_SHARE < share < _BACKGROUND_SHARE:
+            cause = "the first channel of the one-hot mask could be the background or a structure"
+            raise BadCase("mask-values", cause, _ONE_VOLUME, scan.path)
+        is_background = share >= _BACKGROUND_SHARE
         for number, piece in enumerate(found, 0 if is_background else 1):
             if piece and str(number) in wanted:
                 yield str(number), piece

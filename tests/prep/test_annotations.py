@@ -136,6 +136,7 @@ def test_a_mask_that_may_only_have_lost_its_last_slices_is_warned_of(tmp_path):
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_one_hot_mask_with_or_without_its_background(tmp_path, first):
     one_hot = np.stack([n == MASK for n in range(first, 3)], -1).astype(np.uint8)
+    one_hot[:, -3:] = 0  # As padding leaves it.
     image, label = (save(tmp_path / n, v, ras()) for n, v in (("a.nii", ct()), ("m.nii", one_hot)))
     assert_mask(loaded(image, label, None))
 
@@ -145,3 +146,11 @@ def test_real_annotations_agree_with_their_references(real_data):
     assert len(found) == 29
     for name, dice, differing in found:
         assert dice >= 0.99 if "RS" in name else differing == 0, name
+
+
+def test_a_seg_with_thicker_slices_is_never_painted_in_stripes(tmp_path):
+    image, thick = Series().slices(tmp_path / "ct", ct()), Series(affine=LPS * [1, 1, 2, 1])
+    label = thick.seg(tmp_path / "a.dcm", {"liver": np.ones((*MASK.shape[:2], 3), bool)})
+    with pytest.raises(BadCase, match="--align"):
+        loaded(image, label)
+    assert values_of(open_case([image], label, CHOICE, align=True).load())[..., :5].all()

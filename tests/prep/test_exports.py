@@ -5,15 +5,18 @@ import shutil
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 
 import prep
 import prep.cli
 from prep import UsageError
+from prep.findings import BadCase
+from prep.scans.formats import open_scan
 from prep.sources.headers import Headers
-from tests.dicom_files import SHAPE, Series, ct, planned_case, ras, two_organs
+from tests.dicom_files import SHAPE, Series, ct, item, planned_case, ras, two_organs
 from tests.helpers import convert, findings, folds, read_csv, read_json, records, save, write_csv
-from tests.prep.listing import listed
+from tests.prep.listing import listed, touch
 
 MASK = two_organs()
 IN_RAS = np.asarray(nibabel.as_closest_canonical(nibabel.Nifti1Image(MASK, ras())).dataobj)
@@ -65,7 +68,7 @@ def test_nested_and_flat_exports_and_their_list_give_the_same_records(export, fl
     assert all(what in causes for what in ("a dose", "a localiser", "PT series 2 of 6 slices"))
     rows = read_csv(tmp_path / "list.csv")
     assert [row["#structures"] for row in rows if row["case"]] == ["Liver; GTV"] * 6
-    assert sum("no annotation refers" in row["#why"] for row in rows) == 6
+    assert sum("no annotation is paired" in row["#why"] for row in rows) == 6
 
 
 def test_no_identifying_tag_is_stored_or_printed(export, tmp_path, capsys, monkeypatch):
@@ -186,7 +189,7 @@ def test_headers_are_read_once_by_the_job_and_again_only_if_changed(export, tmp_
 def test_a_corrected_list_is_never_replaced(export, tmp_path):
     path = tmp_path / "list.csv"
     assert write_list(export, path) == write_list(export, path) == 0
-    rows = read_csv(path)
+    rows = [row | {"site": "north"} for row in read_csv(path)]
     rows[0] |= {"case": "renamed", "fold": "test"}
     write_csv(path, rows)
     assert write_list(export, path) == 2 and write_list(path, path, "--overwrite") == 2
@@ -215,7 +218,10 @@ def test_two_series_in_a_folder_need_something_to_choose_by(tmp_path):
         Series(number=number).slices(tmp_path / "a", ct(number), f"{number}-{{z}}.dcm")
     Series(1).slices(tmp_path / "MRN77001", ct())
     other, case = listed(tmp_path, predict_channels=1).cases
-    assert (other.id, case.id, case.fault.code) == ("MRN77001", "a", "dicom-series")
+    assert (other.id, case.id) == ("MRN77001", "a")
+    with pytest.raises(BadCase) as caught:
+        open_scan(case.images[0]).read()
+    assert caught.value.finding.code == "dicom-series"
     shutil.rmtree(tmp_path / "MRN77001")
     save(tmp_path / "a/mask.nii", MASK, ras())
     (case,) = listed(tmp_path, series=("SeriesNumber=2",)).cases
@@ -235,3 +241,65 @@ def test_tags_behind_a_long_one_are_found(tmp_path):
     Series().rtstruct(tmp_path / "a/RS.dcm", BOTH)
     source = listed(tmp_path)
     assert [case.fault for case in source.cases] == [None] and not source.unused
+
+
+def test_files_that_lie_directly_under_test(tmp_path):
+    for n, split in enumerate(("train", "train", "test", "test")):
+        Series(n).slices(tmp_path / split, ct(), f"{n}-{{z}}")
+        Series(n).rtstruct(tmp_path / split / f"RS{n}", BOTH)
+    assert sorted(case.fold or 0 for case in listed(tmp_path).cases) == [-2, -2, 0, 0]
+
+
+def test_a_bad_folder_does_not_change_how_the_others_are_read_for_prediction(tmp_path):
+    for n, names in enumerate([("t1", "t2", "mask"), ("t1", "t2", "mask"), ("t1", "mask")]):
+        for number, name in enumerate(names):
+            Series(n, number=number).slices(tmp_path / f"MRN7700{n}" / name, ct())
+    found = [(case.id, len(case.images)) for case in listed(tmp_path, predict_channels=2).cases]
+    assert found == [("MRN77000", 2), ("MRN77001", 2), ("MRN77002", 0)]
+
+
+def test_strays_are_named_and_no_id_or_list_gives_the_patient_away(tmp_path):
+    source = tmp_path / "in"
+    for n in range(2):
+        planned_case(source / f"Secretname{n}", n).dose(source / f"Secretname{n}/S1/D")
+        (source / f"Secretname{n}/S2").rename(source / f"Secretname{n}/seg")
+    save(source / "atlas.nii", ct())
+    (source / "study.zip").touch()
+    assert [os.path.basename(path) for path, _ in listed(source).unused[2:]] == [
+        "study.zip",
+        "atlas.nii",
+    ]
+    assert (
+        write_list(source, tmp_path / "a.csv")
+        == convert(tmp_path / "a.csv", tmp_path / "data")
+        == 0
+    )
+    assert (
+        "a dose" in (page := (tmp_path / "data/report.html").read_text()) and "Secret" not in page
+    )
+
+
+def test_an_annotation_is_not_paired_by_a_guess(tmp_path):
+    series, other = planned_case(tmp_path / "a", 0), Series(number=2, modality="PT")
+    other.slices(tmp_path / "a/S3", ct())
+    data = pydicom.dcmread(path := tmp_path / "a/S2/IM0")
+    data.ReferencedSeriesSequence = [item(SeriesInstanceUID=other.series_uid)]
+    data.save_as(path)
+    assert all(case.fault for case in listed(tmp_path).cases)
+    (case,) = listed(tmp_path, series=("Modality=CT",)).cases
+    assert case.images[0].endswith("S1") and not case.fault
+    shutil.rmtree(tmp_path / "a/S3")
+    data = pydicom.dcmread(series.rtstruct(path, BOTH, refers=False))
+    data.PatientID, data.StudyInstanceUID = "another", "2.25.9"
+    data.save_as(path)
+    assert all(case.fault for case in listed(tmp_path).cases)
+
+
+def test_handing_the_list_back_settles_nothing_in_silence(tmp_path):
+    touch(tmp_path / "in", "i/a.nii", "i/b.nii", "m/a_1.nii", "m/b_1.nii", "m/b_2.nii")
+    flags = "--image-pattern", "i/{case}", "--label-pattern", "m/{case}_*"
+    assert write_list(tmp_path / "in", tmp_path / "a.csv", *flags) == 0
+    assert [bool(case.fault) for case in listed(tmp_path / "a.csv").cases] == [False, True]
+    touch(tmp_path / "named", "a/ct.nii", "a/masks/liver.nii", "b/ct.nii", "b/masks/Liver.nii")
+    assert write_list(tmp_path / "named", tmp_path / "b.csv") == 0
+    assert [one.cases for one in listed(tmp_path / "b.csv").description.names] == [2]

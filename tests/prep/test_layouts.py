@@ -192,3 +192,20 @@ def test_variables_and_the_order_of_regions_in_dataset_json(tmp_path, monkeypatc
 def test_a_source_of_tiff_files_is_named_as_such(tmp_path, names):
     with pytest.raises(UsageError, match="TIFF is not read"):
         listed(touch(tmp_path, *names))
+
+
+def test_a_vertebra_is_no_mri_and_a_rare_structure_is_not_lost(tmp_path):
+    source = listed(laid_out(tmp_path / "a", "s{}/ct", "s{}/liver", "s{}/t12"))
+    assert source.description.channel_names == ("ct",)
+    source = listed(
+        touch(laid_out(tmp_path / "b", "s{}/ct", "s{}/mask_liver"), "s1/mask_tumour.nii")
+    )
+    assert [case.choice.unlabelled for case in source.cases] == [(), (2,), (2,)]
+
+
+def test_a_column_decides_before_a_folder(tmp_path):
+    text = "case,image,label\na,test/x,y\nb,x,y\n"
+    assert [case.fold for case in table(tmp_path, text).cases] == [TEST, None]
+    assert [case.fold for case in table(tmp_path, text.replace("label", "label,split")).cases] == [
+        None
+    ] * 2

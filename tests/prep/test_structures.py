@@ -163,3 +163,14 @@ def test_csv_columns_give_a_file_for_each_structure(tmp_path):
     found = records(tmp_path / "data")
     np.testing.assert_array_equal(found["c0"].source_label(), IN_RAS)
     assert found["c1"].unlabelled_classes == (2,) and not found["c1"].covariates
+
+
+def test_a_segment_that_nobody_renamed_keeps_its_declared_number(tmp_path):
+    nrrd(tmp_path / "imagesTr/a.nrrd", ct())
+    nrrd(tmp_path / "labelsTr/a.nrrd", MASK, [("liver", 1, 0), ("Segment_2", 2, 0)])
+    (tmp_path / "dataset.json").write_text('{"labels": {"liver": 1, "tumour": 2}}')
+    (case,) = listed(tmp_path).cases
+    assert [(one.value, one.names) for one in case.choice.picks] == [
+        (1, ("liver",)),
+        (2, ("segment_2",)),
+    ]

@@ -83,6 +83,8 @@ class HeaderReader:
         def text(keyword: str) -> str:
             return "/".join(texts_of(data.get(keyword)))
 
+        is_multiframe = int(data.get("NumberOfFrames") or 1) > 1
+        identifying = (*_IDENTIFYING, "SOPInstanceUID") if is_multiframe else _IDENTIFYING
         patient = text("PatientID") and f"{text('PatientID')}/{text('IssuerOfPatientID')}"
         return Header(
             *kind_of(data),
@@ -90,9 +92,9 @@ class HeaderReader:
             study=digest_of(text("StudyInstanceUID")),
             series=digest_of(text("SeriesInstanceUID")),
             frame_of_reference=digest_of(text("FrameOfReferenceUID")),
-            is_multiframe=int(data.get("NumberOfFrames") or 1) > 1,
+            is_multiframe=is_multiframe,
             tags=tuple((keyword, text(keyword)) for keyword in self._keywords),
-            telling_parts=_telling_parts(path, list(map(text, _IDENTIFYING))),
+            telling_parts=_telling_parts(path, list(map(text, identifying))),
         )
 
     def _annotation(self, header: Header, path: str) -> Header:
