@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from prep.console import (
     add_max_rejected,
+    add_overwrite,
     add_source_arguments,
     at_least,
     comma_list,
@@ -41,13 +42,14 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m prep") -> 
     if command == "list":
         parser.add_argument("--input", required=True, metavar="SOURCE", help=_SOURCES)
         parser.add_argument("--output", required=True, metavar="FILE.csv")
-        parser.add_argument("--overwrite", action="store_true", help="replace a file that differs")
+        add_overwrite(parser)
         add_source_arguments(parser)
     else:
         parser.add_argument("--data", required=True, metavar="DATA", help="a converted data set")
     if command == "extract":
         parser.add_argument("--case", required=True, metavar="ID")
         parser.add_argument("--output", required=True, metavar="DIR")
+        add_overwrite(parser)
     options, beam_arguments = parser.parse_known_args(arguments)
     run = {"list": _list, "verify": _verify, "extract": _extract, "prune": _prune}[command]
     return run_command(lambda: run(_storage(beam_arguments), options))
@@ -104,6 +106,7 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
         help='JSON such as {"1": "liver", "2": "tumour"}; default: the values in the masks',
     )
     add_max_rejected(parser)
+    add_overwrite(parser)
     add(
         "--drop-columns",
         type=comma_list,
@@ -146,6 +149,7 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
         structures=options.structures,
         if_absent=options.if_absent,
         series=options.series,
+        overwrite=options.overwrite,
         check_only=audit,
         beam_arguments=beam_arguments,
     )
@@ -240,7 +244,7 @@ def _verify(storage: "Storage", options: argparse.Namespace) -> int:
 def _extract(storage: "Storage", options: argparse.Namespace) -> int:
     from prep.records.dataset import extract
 
-    record = extract(storage, options.data, options.case, options.output)
+    record = extract(storage, options.data, options.case, options.output, options.overwrite)
     print(f"Wrote image.nii.gz and label.nii.gz to {options.output}: {record.grid}.")
     return 0
 

@@ -90,6 +90,14 @@ def add_max_rejected(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_overwrite(parser: argparse.ArgumentParser, more: str = "") -> None:
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help=f"replace files that this command did not write, or that were changed since{more}",
+    )
+
+
 def add_source_arguments(parser: argparse.ArgumentParser, *, with_masks: bool = True) -> None:
     group = parser.add_argument_group("reading SOURCE")
     group.add_argument(

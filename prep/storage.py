@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 import tempfile
 import uuid
@@ -19,6 +20,7 @@ from prep.remote import Index, Listing, Remote, Stat, require_local, scheme_of
 T = TypeVar("T")
 Path = str | os.PathLike[str]
 PARTIAL = ".partial"
+_TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}" + re.escape(PARTIAL))
 _SPOOL_BYTES = 1 << 20
 # Any other error is a fault of the machine, and must not pass for a missing file.
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
@@ -122,9 +124,8 @@ class Storage:
 
     def delete_partial_files(self, folder: str) -> None:
         """What `create` left when its process was killed. Nobody may be writing there."""
-        for name in self.list(folder).files:
-            if name.startswith(".") and name.endswith(PARTIAL):
-                self.delete(os.path.join(folder, name))
+        for name in filter(_TEMPORARY_NAME.fullmatch, self.list(folder).files):
+            self.delete(os.path.join(folder, name))
 
     def _remote(self, path: str) -> Remote | None:
         if self.remote is None:
@@ -189,8 +190,8 @@ def read_json(storage: Storage, path: str, kind: type[T]) -> T:
         raise UsageError(f"{path} cannot be used: {error}.") from None
 
 
-def write_json(storage: Storage, path: str, value: object) -> None:
-    storage.write(path, msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n")
+def json_text(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
 
 
 def check_version(storage: Storage, path: str, newest: int) -> None:

@@ -95,6 +95,12 @@ def read_json(path):
     return json.loads(Path(path).read_bytes())
 
 
+def contents(folder):
+    """The bytes of every file at any depth."""
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def records(data):
     storage = Storage()
     shards = read_manifest(storage, str(data)).all_shards

@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from prep.console import add_max_rejected, add_source_arguments, at_least, comma_list
+from prep.console import add_max_rejected, add_overwrite, add_source_arguments, at_least, comma_list
 from train.backend.startup import BACKENDS
 
 
@@ -11,6 +11,7 @@ def add_training(parser: argparse.ArgumentParser, command: str) -> None:
     add, preview = parser.add_argument, command == "preview"
     add("--data", required=True, metavar="DATA", help="the output of python -m prep")
     add("--output", required=True, metavar="FILE.png" if preview else "RUN")
+    add_overwrite(parser)
     add(
         "--config",
         metavar="FILE",
@@ -106,6 +107,7 @@ def add_predict(parser: argparse.ArgumentParser, _: str) -> None:
         help="one scan, a folder of scans, or any source that python -m prep takes",
     )
     add("--output", required=True, metavar="DIR", help="gets <id>.nii.gz for each scan")
+    add_overwrite(parser, "; and write every mask anew")
     for flag, text in (
         ("--probabilities", "also write probabilities/<id>.nii.gz, with a volume for each label"),
         ("--no-mirror", "do not average mirrored copies: up to 8 times faster"),
@@ -114,7 +116,6 @@ def add_predict(parser: argparse.ArgumentParser, _: str) -> None:
             "--whole-scan",
             "predict everywhere, and not only where the coarse view finds a structure",
         ),
-        ("--overwrite", "write every mask anew, even over a file from another program"),
     ):
         add(flag, action="store_true", help=text)
     _add_backend(parser)
@@ -128,6 +129,7 @@ def add_test(parser: argparse.ArgumentParser, _: str) -> None:
     _add_model(parser)
     add("--data", required=True, metavar="DATA", help="the output of python -m prep")
     add("--output", required=True, metavar="DIR", help="gets report.html, JSON, CSV and masks/")
+    add_overwrite(parser)
     _add_tolerance(parser)
     _add_backend(parser)
     _add_precision(parser, "auto")
@@ -149,6 +151,7 @@ def add_evaluate(parser: argparse.ArgumentParser, _: str) -> None:
         help="a folder of masks, or any source that python -m prep takes",
     )
     add("--output", required=True, metavar="DIR", help="gets report.html, JSON and CSV")
+    add_overwrite(parser)
     add("--images", metavar="DIR", help="scans named by case, to draw on if SOURCE has none")
     add("--labels", metavar="FILE", help="JSON with the labels and regions to score")
     add("--ignore-label", type=at_least(1), metavar="VALUE", help="a true value to leave out")
@@ -165,6 +168,7 @@ def add_evaluate(parser: argparse.ArgumentParser, _: str) -> None:
 def add_export(parser: argparse.ArgumentParser, _: str) -> None:
     _add_model(parser)
     parser.add_argument("--output", required=True, metavar="DIR")
+    add_overwrite(parser)
     parser.add_argument(
         "--onnx",
         action=argparse.BooleanOptionalAction,

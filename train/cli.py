@@ -61,7 +61,8 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
     _choose_backend(vars(options).pop("backend"))
     flags = {name: value for name, value in vars(options).items() if value is not None}
     data_path, output = flags.pop("data"), flags.pop("output")
-    settings = read_settings(model_storage(), flags.pop("config", None), flags)
+    writing = {"overwrite": flags.pop("overwrite"), "config_file": flags.pop("config", None)}
+    settings = read_settings(model_storage(), writing["config_file"], flags)
     data = open_data(data_path)
     if command != "cross-validate":
         data.training(settings.fold)
@@ -70,16 +71,16 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
     if command == "preview":
         from train.fit.preview import write_preview
 
-        write_preview(data, output, settings)
+        write_preview(data, output, settings, **writing)
     elif command == "cross-validate":
         from train.cross_validate.run import cross_validate
 
-        cross_validate(data, output, settings, started)
+        cross_validate(data, output, settings, started, **writing)
     else:
         from train.fit.run import train
         from train.inputs.shards import Shards
 
-        train(Shards(data, settings.fold), output, settings, started=started)
+        train(Shards(data, settings.fold), output, settings, started=started, **writing)
     return 0
 
 
@@ -124,7 +125,7 @@ def _evaluate(options: argparse.Namespace) -> int:
         only_predicted=options.only_predicted,
         align=options.align,
     )
-    return 3 if evaluate(request) > options.max_rejected else 0
+    return 3 if evaluate(request, overwrite=options.overwrite) > options.max_rejected else 0
 
 
 def _test(options: argparse.Namespace) -> int:
@@ -134,7 +135,12 @@ def _test(options: argparse.Namespace) -> int:
     reuse_freed_memory()
     _choose_backend(options.backend)
     score_test_set(
-        options.model, options.data, options.output, options.precision, options.tolerance_mm
+        options.model,
+        options.data,
+        options.output,
+        options.precision,
+        options.tolerance_mm,
+        overwrite=options.overwrite,
     )
     return 0
 
@@ -150,5 +156,5 @@ def _doctor(options: argparse.Namespace) -> int:
 def _export(options: argparse.Namespace) -> int:
     from train.export.run import export_model
 
-    export_model(options.model, options.output, onnx=options.onnx)
+    export_model(options.model, options.output, onnx=options.onnx, overwrite=options.overwrite)
     return 0

@@ -16,17 +16,14 @@ from prep.manifest import (
     Rejected,
     Shard,
 )
-from prep.plan import PLAN_FILE, Plan
+from prep.plan import Plan
 from prep.records.tfrecord import COMPRESSION
 from prep.report.page import REPORT_FILE, render_report
 from prep.report.text import FINDINGS_FILE, findings_csv
 from prep.sources.case import TEST, Description
 from prep.sources.spec import spec_text
-from prep.storage import write_json
+from prep.storage import json_text
 from prep.survey.cache import read_cached
-
-# `check` does not write plan.json, which a later conversion into that folder would keep.
-PROPOSED_PLAN_FILE = "proposed-plan.json"
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -71,15 +68,14 @@ def finish(
         survey = read_cached(storage, job.output, key)
         return survey.thumbnail if survey else b""
 
-    storage.write(path(FINDINGS_FILE), findings_csv(findings))
-    storage.write(
+    outputs = job.claim_outputs()
+    outputs.write(path(FINDINGS_FILE), findings_csv(findings))
+    outputs.write(
         path(REPORT_FILE),
         render_report(decision, findings, description, thumbnail, converted=not job.check_only),
     )
-    if decision.plan is not None and decision.tasks:
-        write_json(
-            storage, path(PROPOSED_PLAN_FILE if job.check_only else PLAN_FILE), decision.plan
-        )
+    if decision.plan is not None and decision.tasks and (plan_path := job.plan_output):
+        outputs.write(plan_path, json_text(decision.plan))
     if not job.check_only:
         last = earlier.manifest
         if not shards and last is not None and last.shards:
@@ -105,7 +101,7 @@ def finish(
             tests,
             spec_text(description.spec),
         )
-        write_json(storage, path(MANIFEST_FILE), manifest)
+        outputs.write(path(MANIFEST_FILE), json_text(manifest))
     return Result(
         cases=sum(len(task.members) for task in decision.tasks),
         rejected=len(rejections),

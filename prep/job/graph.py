@@ -28,7 +28,7 @@ from prep.plan import Plan
 from prep.records.shard import existing_shard, write_shard
 from prep.sources.case import TEST, Case, Description
 from prep.sources.headers import MOST_UNREAD, Batch, Headers, Unread
-from prep.storage import write_json
+from prep.storage import json_text
 from prep.survey.cache import Surveyed, cached_survey
 from prep.survey.intensities import BINS, Histogram, HistogramKey
 
@@ -107,6 +107,7 @@ class _Step(beam.DoFn):
 
 class _Find(_Step):
     def run(self, counts: Counter[str], _: bytes) -> Iterator[Any]:
+        self.job.claim_outputs()
         try:
             self.job.list_cases(MOST_UNREAD)
         except Unread as unread:
@@ -126,6 +127,7 @@ class _Headers(_Step):
 
 class _List(_Step):
     def run(self, counts: Counter[str], *_: object) -> Iterator[Any]:
+        self.job.claim_outputs()
         source = self.job.list_cases()
         yield beam.pvalue.TaggedOutput("description", source.description)
         yield beam.pvalue.TaggedOutput("earlier", self.job.read_earlier_choices(source.description))
@@ -224,7 +226,7 @@ class _Finish(_Step):
         counts["cases"] = result.cases
         self.events.send("result", result)
         if self.job.result_file:
-            write_json(self.job.storage, self.job.result_file, result)
+            self.job.storage.write(self.job.result_file, json_text(result))
         yield from ()
 
 

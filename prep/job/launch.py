@@ -14,7 +14,7 @@ from prep.job.options import import_beam
 from prep.job.retry import retrying
 from prep.job.settings import Job
 from prep.machine import cache_folder
-from prep.records.dataset import remove_partial_files
+from prep.records.dataset import locked_data
 from prep.remote import absolute, scheme_of
 from prep.sources.arrays import SPOOL_TABLE, SPOOLED, spool
 from prep.sources.case import ListingOptions
@@ -41,6 +41,7 @@ def convert(
     structures: Path | None = None,
     if_absent: str = "unlabelled",
     series: str | Sequence[str] = (),
+    overwrite: bool = False,
     check_only: bool = False,
     beam_arguments: Sequence[str] = (),
 ) -> Result | None:
@@ -78,10 +79,14 @@ def convert(
         replan=replan,
         align=align,
         check_only=check_only,
+        overwrite=overwrite,
+        structures_file=None if structures is None else os.fspath(structures),
     )
     if isinstance(source, str | os.PathLike):
         return _run(job, beam_arguments, workers)
     folder = os.path.dirname(job.source)
+    if not _is_dataflow(beam_arguments):
+        job.claim_outputs()
     with exclusive(folder):
         _delete_spool(job.storage, folder)
         spool(job.storage, source, job.source)
@@ -109,14 +114,13 @@ def _run(job: Job, beam_arguments: Sequence[str], workers: int | None) -> Result
     from prep.job.local import local_options, run_locally
 
     options = local_options(beam_arguments, workers)
-    with exclusive(job.output):
-        if not scheme_of(job.output):  # In a bucket, they may be those of a job that still runs.
-            remove_partial_files(job.storage, job.output)
+    with locked_data(job.storage, job.output):
         return run_locally(job, options)
 
 
 def _announce(job: Job) -> None:
     """The graph lists too, on a worker. Doing it here first stops a mistake before Beam loads."""
+    job.claim_outputs()
     listed = job.list_cases(MOST_UNREAD)
     description = listed.description
     job.read_earlier_choices(description)

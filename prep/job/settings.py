@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import nullcontext, suppress
 
 import msgspec
 
@@ -9,8 +10,11 @@ from prep.assign.decide import SettledEarlier
 from prep.audit.unlike_plan import check_declared
 from prep.findings import UsageError
 from prep.manifest import MANIFEST_FILE, Manifest, read_manifest
+from prep.outputs.rule import Outputs
 from prep.plan import PLAN_FILE, Plan, read_plan
 from prep.planning.derive import is_ct
+from prep.report.page import REPORT_FILE
+from prep.report.text import FINDINGS_FILE
 from prep.sources.arrays import SPOOL_TABLE
 from prep.sources.case import Description, ListingOptions, Source
 from prep.sources.dataset_json import read_labels_file
@@ -18,6 +22,9 @@ from prep.sources.listing import list_source
 from prep.sources.splits import read_splits
 from prep.storage import Storage
 from prep.survey.measure import SurveySettings
+
+# `check` does not write plan.json, which a later conversion into that folder would keep.
+PROPOSED_PLAN_FILE = "proposed-plan.json"
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -32,10 +39,38 @@ class Job(msgspec.Struct, frozen=True):
     replan: bool
     align: bool
     check_only: bool
+    overwrite: bool = False
+    # As the user gave it, if it is a file. `listing` has what it says.
+    structures_file: str | None = None
     # Where a job on a cluster leaves its result for a launcher that waits.
     result_file: str | None = None
     # Whether the graph starts by reading headers into the cache.
     reads_headers: bool = False
+
+    @property
+    def plan_output(self) -> str | None:
+        """None if the folder's own plan is applied: it is then an input, and the user's to edit."""
+        path = os.path.join(self.output, PROPOSED_PLAN_FILE if self.check_only else PLAN_FILE)
+        return None if path == self._standing_plan_file() else path
+
+    def claim_outputs(self) -> Outputs:
+        outputs = Outputs(self.storage, "prep", self.overwrite)
+        names = FINDINGS_FILE, REPORT_FILE, *([] if self.check_only else [MANIFEST_FILE])
+        paths = [os.path.join(self.output, name) for name in names]
+        plan = self.plan_output
+        outputs.claim(
+            [*paths, plan] if plan else paths,
+            (self.source, self.labels_file, self.splits_file, self.plan_file, self.structures_file),
+            # --replan asks for a plan to be replaced, edited or not.
+            accept=lambda path: path == plan and self.replan and self._is_plan(path),
+        )
+        return outputs
+
+    def _is_plan(self, path: str) -> bool:
+        try:
+            return bool(read_plan(self.storage, path))
+        except UsageError:
+            return False
 
     def list_cases(self, most_unread: int | None = None) -> Source:
         """SOURCE, with the flags in place of what it declares."""
@@ -55,14 +90,19 @@ class Job(msgspec.Struct, frozen=True):
         source = list_source(self.storage, self.source, options)
         return source.described(modalities=self.modalities or source.description.modalities)
 
-    def _standing_plan(self) -> Plan | None:
+    def _standing_plan_file(self) -> str | None:
         own = os.path.join(self.output, PLAN_FILE)
-        path = self.plan_file or (own if self.storage.is_file(own) and not self.replan else None)
+        return self.plan_file or (own if self.storage.is_file(own) and not self.replan else None)
+
+    def _standing_plan(self) -> Plan | None:
+        path = self._standing_plan_file()
         return read_plan(self.storage, path) if path else None
 
     def _last_manifest(self) -> Manifest | None:
-        converted = self.storage.is_file(os.path.join(self.output, MANIFEST_FILE))
-        return read_manifest(self.storage, self.output) if converted else None
+        if self.storage.is_file(os.path.join(self.output, MANIFEST_FILE)):
+            with suppress(UsageError) if self.overwrite else nullcontext():
+                return read_manifest(self.storage, self.output)
+        return None
 
     def read_earlier_choices(self, description: Description) -> SettledEarlier:
         storage, plan = self.storage, self._standing_plan()

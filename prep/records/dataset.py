@@ -2,24 +2,28 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from prep.findings import UsageError, first_few
 from prep.manifest import REBUILD, SHARD_FOLDER, Manifest, Shard, read_manifest
+from prep.outputs.receipts import RECEIPTS_FOLDER
+from prep.outputs.rule import Outputs, locked
 from prep.records.record import Record, decode_record
 from prep.records.shard import sha256_of
 from prep.records.tfrecord import DamagedShard, read_records
-from prep.scans.write import nifti_image, save
-from prep.storage import Storage, exclusive
+from prep.scans.write import nifti_bytes, nifti_image
+from prep.storage import Storage
 from prep.survey.cache import CACHE_FOLDER
 
+_SHARD_NAME = re.compile(r"(fold\d+|train|test)-[0-9a-f]{24}\.tfrecord\.gz")
 
-def remove_partial_files(storage: Storage, data: str) -> None:
-    """Call under `exclusive`: any half-written file is then a dead job's."""
-    for folder in (data, os.path.join(data, SHARD_FOLDER), os.path.join(data, CACHE_FOLDER)):
-        storage.delete_partial_files(folder)
+
+def locked_data(storage: Storage, data: str) -> AbstractContextManager[None]:
+    return locked(storage, data, SHARD_FOLDER, CACHE_FOLDER)
 
 
 def shard_error(data: str, shard: Shard, cause: str) -> UsageError:
@@ -83,35 +87,32 @@ def find_record(storage: Storage, data: str, manifest: Manifest, case_id: str) -
     raise UsageError(f"{data} has no case {case_id}. It has {first_few(near, 3) or 'none at all'}.")
 
 
-def extract(storage: Storage, data: str, case_id: str, output: str) -> Record:
+def extract(storage: Storage, data: str, case_id: str, output: str, overwrite: bool) -> Record:
     """Writes the stored image and label. The label holds classes, as training sees it."""
+    outputs = Outputs(storage, "extract", overwrite)
+    paths = [os.path.join(output, name) for name in ("image.nii.gz", "label.nii.gz")]
+    outputs.claim(paths)
     record = find_record(storage, data, read_manifest(storage, data), case_id)
     image = record.image[..., 0] if record.image.shape[3] == 1 else record.image
-    # NIfTI has no float16; float32 holds each of its values exactly.
-    save(
-        storage,
-        os.path.join(output, "image.nii.gz"),
-        nifti_image(image.astype(np.float32), record.grid.affine),
-    )
-    save(
-        storage, os.path.join(output, "label.nii.gz"), nifti_image(record.label, record.grid.affine)
-    )
+    with locked(storage, output):
+        # An image must never lie beside the label of the case that was extracted before it.
+        outputs.delete(paths[1])
+        # NIfTI has no float16; float32 holds each of its values exactly.
+        for path, voxels in zip(paths, (image.astype(np.float32), record.label), strict=True):
+            outputs.write(path, nifti_bytes(nifti_image(voxels, record.grid.affine)))
     return record
 
 
 def prune(storage: Storage, data: str) -> tuple[int, int]:
     """Deletes the shards that the manifest does not name. Returns their count and bytes."""
     read_manifest(storage, data)  # Before the lock, which would create the folder.
-    with exclusive(data):
+    with locked_data(storage, data):
         named = {shard.path for shard in read_manifest(storage, data).all_shards}
-        remove_partial_files(storage, data)
-        paths = [
-            f"{SHARD_FOLDER}/{name}"
-            for name in storage.list(os.path.join(data, SHARD_FOLDER)).files
-        ]
-        stale = [
-            os.path.join(data, p) for p in paths if p.endswith(".tfrecord.gz") and p not in named
-        ]
+        for name in ("", SHARD_FOLDER, CACHE_FOLDER, RECEIPTS_FOLDER):  # In a bucket too.
+            storage.delete_partial_files(os.path.join(data, name))
+        names = filter(_SHARD_NAME.fullmatch, storage.list(os.path.join(data, SHARD_FOLDER)).files)
+        paths = [f"{SHARD_FOLDER}/{name}" for name in names]
+        stale = [os.path.join(data, path) for path in paths if path not in named]
         size = sum(stat.size for stat in map(storage.stat, stale) if stat)
         for path in stale:
             storage.delete(path)

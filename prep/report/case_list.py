@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import msgspec
 
 from prep.console import print_findings, progress_bar
-from prep.findings import Finding, UsageError, counted
-from prep.remote import absolute
+from prep.findings import Finding, counted
+from prep.outputs.rule import Outputs
 from prep.report.text import csv_text
-from prep.sources.case import TEST, UNUSED_FILES, Case, ListingOptions, Source
+from prep.sources.case import TEST, UNUSED_FILES, Case, ListingOptions, Source, paths_of
 from prep.sources.headers import MOST_UNREAD, Headers, Unread
 from prep.sources.listing import list_source
 from prep.sources.table import NOTE, column_name
@@ -21,21 +21,17 @@ _MOST_NAMES = 60
 def write_list(
     storage: Storage, path: str, output: str, options: ListingOptions, overwrite: bool
 ) -> None:
-    if absolute(path) == absolute(output):
-        raise UsageError(f"{output} is the input. Use another --output.")
+    outputs = Outputs(storage, "list", overwrite)
+    outputs.claim([output], [path, options.structures])
     source = _listed(storage, path, options)
+    outputs.claim([output], paths_of(source.cases))
     images, spelt = _image_columns(source), dict[str, str]()
     rows = [*(_row(case, images, spelt, source) for case in source.cases), *_unused_rows(source)]
     names = dict.fromkeys(name for row in rows for name in row if not name.startswith(NOTE))
     labels = [name for name in names if name.startswith("label")] or ["label"]
     columns = [*dict.fromkeys(["case", *images, *labels, *names]), *_NOTES]
     content = csv_text([columns, *([row.get(name, "") for name in columns] for row in rows)])
-    if not overwrite and storage.is_file(output) and storage.read(output) != content:
-        raise UsageError(
-            f"{output} exists and differs, so it may hold your corrections. Use another --output, "
-            "or pass --overwrite."
-        )
-    storage.write(output, content)
+    outputs.write(output, content)
     faults = [case.fault.of_case(case.id) for case in source.cases if case.fault]
     print_findings([*source.description.warnings, *_not_carried(source), *faults])
     found = source.description.names

@@ -1,5 +1,6 @@
-"""Writes NIfTI files: masks on their scan's own grid, and stored records for viewing."""
+"""Makes NIfTI files: masks on their scan's own grid, and stored records for viewing."""
 
+import io
 import re
 from typing import Any
 
@@ -8,7 +9,6 @@ import numpy as np
 from isal import igzip
 
 from prep.scans.scan import Scan
-from prep.storage import Storage
 
 _GEOMETRY_FIELDS = (
     "qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d",
@@ -47,9 +47,9 @@ def mask_image(ras_values: np.ndarray, scan: Scan) -> nibabel.Nifti1Image:
     return kind(voxels, header.get_best_affine(), header)
 
 
-def save(storage: Storage, path: str, image: nibabel.Nifti1Image) -> None:
-    with (
-        storage.create(path) as file,
-        igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
-    ):
+def nifti_bytes(image: nibabel.Nifti1Image) -> bytes:
+    """The content of a .nii.gz file."""
+    content = io.BytesIO()
+    with igzip.IGzipFile("", "wb", compresslevel=1, fileobj=content, mtime=0) as packed:
         image.to_stream(packed)
+    return content.getvalue()

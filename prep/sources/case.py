@@ -2,13 +2,13 @@
 
 import argparse
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
 from prep.findings import Finding
 from prep.machine import cache_folder
-from prep.scans.files import Series
+from prep.scans.files import Series, name_of
 from prep.sources.spec import Entry
 
 # The fold of a case that is never trained on, and is scored only by `python -m train test`.
@@ -182,6 +182,10 @@ def listing_options(flags: argparse.Namespace) -> ListingOptions:
         absent_is_negative=getattr(flags, "if_absent", "") == "negative",
         cache=cache_folder(),
     )
+
+
+def paths_of(cases: Iterable[Case]) -> Iterator[str]:
+    return (name_of(scan) for case in cases for scan in case.scans)
 
 
 def lacking(what: str, remedy: str, file: str = "") -> Finding:

@@ -7,7 +7,7 @@ from prep.plan import FORMAT_VERSION
 from prep.records.record import encode_record
 from prep.records.tfrecord import COMPRESSION, write_records
 from prep.sources.case import Description
-from prep.storage import Storage, write_json
+from prep.storage import Storage, json_text
 from tests.benchmarks.measure import make_brain
 from train.inputs.elements import element_of, plan_from
 
@@ -34,5 +34,5 @@ def write_data_set(folder, make_case, count):
         names, shapes = zip(*((one.case_id, one.label.shape) for one in records), strict=True)
         shards.append(Shard(path, digest, size, 0, names, shapes))
     manifest = Manifest(FORMAT_VERSION, COMPRESSION, 1, (), tuple(shards), (), plan)
-    write_json(storage, str(folder / MANIFEST_FILE), manifest)
+    storage.write(str(folder / MANIFEST_FILE), json_text(manifest))
     return folder

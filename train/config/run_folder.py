@@ -4,14 +4,16 @@ import io
 import os
 import zipfile
 from collections.abc import Mapping
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
 
 from prep.findings import UsageError
+from prep.outputs.rule import Outputs
 from prep.plan import Plan, StrictStruct
 from prep.scans.grid import Shape
-from prep.storage import Storage, check_version, read_json, write_json
+from prep.storage import Storage, check_version, json_text, read_json
 from prep.voxels.resample import resampled_shape
 from prep.voxels.rescale import Scale
 from train.config.covariates import Encoding
@@ -95,10 +97,10 @@ def read_config(storage: Storage, run: str) -> RunConfig:
     return read_json(storage, path, RunConfig)
 
 
-def write_config(storage: Storage, run: str, config: RunConfig) -> None:
+def write_config(outputs: Outputs, run: str, config: RunConfig) -> None:
     """In today's format, though a resumed run may have been read from an earlier one."""
     config = msgspec.structs.replace(config, format_version=FORMAT_VERSION)
-    write_json(storage, os.path.join(run, CONFIG_FILE), config)
+    outputs.write(os.path.join(run, CONFIG_FILE), json_text(config))
 
 
 def read_weights(storage: Storage, run: str) -> dict[str, np.ndarray]:
@@ -114,9 +116,14 @@ def read_weights(storage: Storage, run: str) -> dict[str, np.ndarray]:
         raise UsageError(f"{path} is damaged ({error}). Copy it again.") from None
 
 
-def write_arrays(storage: Storage, path: str, arrays: Mapping[str, np.ndarray]) -> None:
-    with storage.create(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+def write_weights(outputs: Outputs, run: str, weights: Mapping[str, np.ndarray]) -> None:
+    content = io.BytesIO()
+    write_arrays(content, weights)
+    outputs.write(os.path.join(run, WEIGHTS_FILE), content.getvalue())
+
+
+def write_arrays(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
+    np.savez(file, allow_pickle=False, **arrays)
 
 
 def read_arrays(storage: Storage, path: str) -> dict[str, np.ndarray]:

@@ -12,14 +12,16 @@ from isal import igzip
 
 from prep.console import progress_bar
 from prep.findings import UsageError, counted
+from prep.outputs.rule import Outputs, locked
 from prep.records.record import Record
 from prep.scans.write import mask_file_name
-from prep.storage import exclusive, write_json
+from prep.storage import json_text
 from prep.structures.masks import read_mask
-from train.config.run_folder import CONFIG_FILE, FORMAT_VERSION, METRICS_FILE, read_config
+from train.config.run_folder import FORMAT_VERSION, METRICS_FILE, read_config
 from train.config.settings import Requested
 from train.config.targets import Targets
 from train.cross_validate.choose import choose_clean_up
+from train.fit.resume import claim_run, has_work
 from train.fit.run import train
 from train.fit.validation import read_scores
 from train.inputs.data import Data, case_count
@@ -33,7 +35,15 @@ _MASKS_FOLDER = "held-out"
 _FOR_FOLDS = 0.98
 
 
-def cross_validate(data: Data, output: str, requested: Requested, started: float) -> None:
+def cross_validate(
+    data: Data,
+    output: str,
+    requested: Requested,
+    started: float,
+    *,
+    overwrite: bool,
+    config_file: str | None,
+) -> None:
     storage, masks = data.storage, os.path.join(output, _MASKS_FOLDER)
     folds = [fold for fold in range(data.manifest.folds) if data.held_out(fold)]
     if len(folds) < 2:
@@ -41,13 +51,23 @@ def cross_validate(data: Data, output: str, requested: Requested, started: float
             f"{data.path} has cases in {counted(len(folds), 'fold')}, and cross-validation needs "
             "two or more. Use python -m train."
         )
-    if storage.is_file(os.path.join(output, CONFIG_FILE)):
+    if has_work(storage, output):
         raise UsageError(f"{output} holds a single run. Use another --output.")
     minutes = requested.minutes and round(_FOR_FOLDS * requested.minutes / len(folds), 4)
     if minutes:
         print(f"{len(folds)} folds share {requested.minutes:g} minutes: {minutes:.3g} for each.")
     names = [f"fold_{fold}" for fold in folds]
-    with exclusive(output):
+    outputs, of_folds = (Outputs(storage, one, overwrite) for one in ("cross-validate", "train"))
+    results = [os.path.join(output, n) for n in (BEFORE_CLEAN_UP_FILE, METRICS_FILE, ENSEMBLE_FILE)]
+    ids = [id for fold in folds for shard in data.held_out(fold) for id in shard.cases]
+    outputs.claim([*results, *(_mask_path(masks, id) for id in ids)], [config_file])
+    for name in names:
+        claim_run(of_folds, os.path.join(output, name), config_file)
+
+    def keep_mask(case: str, content: bytes) -> None:
+        outputs.write(_mask_path(masks, case), content)
+
+    with locked(storage, output, _MASKS_FOLDER, os.path.dirname(METRICS_FILE)):
         parts = []
         for fold, name in zip(folds, names, strict=True):
             print(f"\nFold {fold}", flush=True)
@@ -57,8 +77,14 @@ def cross_validate(data: Data, output: str, requested: Requested, started: float
             settings = msgspec.structs.replace(
                 requested, fold=fold, minutes=minutes, validate_cases=most
             )
-            _forget_partial_scores(data, run, masks, most)
-            parts.append(train(Shards(data, fold), run, settings, started=started, masks=masks))
+            _forget_partial_scores(outputs, run, masks, most)
+            supply = Shards(data, fold)
+            parts.append(
+                train(
+                    supply, run, settings, started=started, overwrite=overwrite, keep_mask=keep_mask
+                )
+            )
+            del supply
             gc.collect()  # The pool of decoded cases.
             started = time.monotonic()
         configs = [read_config(storage, os.path.join(output, name)) for name in names]
@@ -78,22 +104,25 @@ def cross_validate(data: Data, output: str, requested: Requested, started: float
             after = _cleaned_scores(data, masks, before, targets, rules)
         # The held-out masks have been through their own fold's rules already.
         rules |= rules_of(configs)
-        write_json(storage, os.path.join(output, BEFORE_CLEAN_UP_FILE), before)
-        write_json(storage, os.path.join(output, METRICS_FILE), after)
         listed = EnsembleFile(FORMAT_VERSION, tuple(names), rules)
-        write_json(storage, os.path.join(output, ENSEMBLE_FILE), listed)
+        for path, result in zip(results, (before, after, listed), strict=True):
+            outputs.write(path, json_text(result))
     _print(before, after, rules, names)
     print(f"Predict with --model {output}. The held-out masks are in {masks}.")
 
 
-def _forget_partial_scores(data: Data, run: str, masks: str, wanted: int) -> None:
+def _mask_path(masks: str, case: str) -> str:
+    return os.path.join(masks, mask_file_name(case))
+
+
+def _forget_partial_scores(outputs: Outputs, run: str, masks: str, wanted: int) -> None:
     """Has a finished fold validated again, if it scored too few cases or their masks are gone."""
-    storage, path = data.storage, os.path.join(run, METRICS_FILE)
-    if storage.is_file(path):
+    storage, path = outputs.storage, os.path.join(run, METRICS_FILE)
+    if storage.is_file(path) and has_work(storage, run):
         scores = read_scores(storage, run)
-        kept = {*storage.list(masks).files} & {mask_file_name(one.case) for one in scores.cases}
+        kept = [one for one in scores.cases if outputs.owns(_mask_path(masks, one.case))]
         if len(kept) < max(len(scores.cases), min(wanted, scores.held_out)):
-            storage.delete(path)
+            Outputs(storage, "train", outputs.overwrite).delete(path)
 
 
 def _held_out(
@@ -104,7 +133,7 @@ def _held_out(
     shards = [shard for shard in data.manifest.shards if ids.intersection(shard.cases)]
     with progress_bar(title, len(ids)) as bar:
         for record in (one for one in data.records(shards) if one.case_id in ids):
-            path = os.path.join(masks, mask_file_name(record.case_id))
+            path = _mask_path(masks, record.case_id)
             image = nibabel.Nifti1Image.from_bytes(igzip.decompress(data.storage.read(path)))
             mask = read_mask(np.asarray(image.dataobj), targets.values, path)
             yield record, mask.as_classes_of(targets.values)

@@ -9,10 +9,10 @@ from prep import machine
 from prep.ahead import ahead
 from prep.console import print_findings, progress_bar
 from prep.findings import UsageError, counted
-from prep.plan import PLAN_FILE
+from prep.outputs.rule import Outputs, locked
 from prep.report.text import FINDINGS_FILE, csv_text, findings_csv
 from prep.sources.case import without_parts
-from prep.storage import Storage, write_json
+from prep.storage import Storage, json_text
 from train.evaluate.cases import Scored, score_pair, structures_of
 from train.evaluate.means import Estimate
 from train.evaluate.pairs import Pairs, Request, find_pairs
@@ -21,22 +21,24 @@ from train.evaluate.summary import FolderScores, summarise
 from train.score.measures import Measures, Structure
 
 _FORMAT_VERSION = 1
+_FILES = "cases.csv", "means.csv", FINDINGS_FILE, "report.html", "metrics.json"
 
 
-def evaluate(request: Request) -> int:
+def evaluate(request: Request, *, overwrite: bool) -> int:
     """Returns the number of cases whose truth or prediction is missing or unusable."""
-    require_own_folder(Storage(), request.output)
-    return score_and_report(request, find_pairs(Storage(), request))
+    outputs = Outputs(Storage(), "evaluate", overwrite)
+    claim_report(outputs, request.output, request.truth, request.labels, request.listing.structures)
+    found = find_pairs(outputs.storage, request)
+    with locked(outputs.storage, request.output):
+        return score_and_report(outputs, request, found)
 
 
-def require_own_folder(storage: Storage, output: str) -> None:
-    if storage.is_file(os.path.join(output, PLAN_FILE)):
-        raise UsageError(f"{output} has a data set's own report. Use another --output.")
+def claim_report(outputs: Outputs, folder: str, *inputs: str | None) -> None:
+    outputs.claim([os.path.join(folder, name) for name in _FILES], inputs)
 
 
-def score_and_report(request: Request, found: Pairs) -> int:
-    storage, (pairs, labels, findings, left_out) = Storage(), found
-    os.makedirs(request.output, exist_ok=True)
+def score_and_report(outputs: Outputs, request: Request, found: Pairs) -> int:
+    pairs, labels, findings, left_out = found
     scored = []
     with progress_bar("Scoring", len(pairs)) as bar:
         for one in ahead(lambda pair: score_pair(pair, labels, request), pairs, machine.cores()):
@@ -60,16 +62,17 @@ def score_and_report(request: Request, found: Pairs) -> int:
         "left_out": left_out,
     }
     report = render_report(request, summaries, scored, structures, labels, findings, facts)
-    for name, content in (
-        ("cases.csv", csv_text(_case_rows(scored, structures, request.predictions))),
-        ("means.csv", csv_text(_mean_rows(summaries))),
-        (FINDINGS_FILE, findings_csv(findings)),
-        ("report.html", report),
-    ):
-        storage.write(os.path.join(request.output, name), content)
     metrics = {"format_version": _FORMAT_VERSION} | facts | msgspec.structs.asdict(summaries[0])
     metrics |= dict(zip(("baseline", "difference"), summaries[1:], strict=False))
-    write_json(storage, os.path.join(request.output, "metrics.json"), metrics)
+    contents = (
+        csv_text(_case_rows(scored, structures, request.predictions)),
+        csv_text(_mean_rows(summaries)),
+        findings_csv(findings),
+        report,
+        json_text(metrics),
+    )
+    for name, content in zip(_FILES, contents, strict=True):
+        outputs.write(os.path.join(request.output, name), content)
     _print(summaries)
     unasked = f", {left_out:,} with no prediction left out" if left_out else ""
     print(

@@ -2,16 +2,15 @@
 
 import importlib.util
 import os
-import shutil
 from collections.abc import Sequence
-from itertools import chain
 
 import msgspec
 
 from prep.findings import UsageError
+from prep.outputs.rule import Outputs, locked
 from prep.plan import PLAN_FILE, Plan, Suggested
 from prep.remote import require_local
-from prep.storage import PARTIAL, Path, exclusive, write_json
+from prep.storage import Path, json_text
 from train.backend.startup import require_tensorflow
 from train.backend.storage import model_storage
 from train.config.run_folder import RunConfig
@@ -23,7 +22,9 @@ COVARIATES_FILE = "covariates.json"
 _EXTRA = "ONNX needs the onnx extra: pip install '.[onnx]'"
 
 
-def export_model(model: Path | Sequence[Path], output: Path, *, onnx: bool | None = None) -> None:
+def export_model(
+    model: Path | Sequence[Path], output: Path, *, onnx: bool | None = None, overwrite: bool = False
+) -> None:
     """With `onnx` None, ONNX is written if it can be. An earlier export is replaced."""
     models, output = model_paths(model), os.fspath(output)
     require_local(output)
@@ -31,35 +32,31 @@ def export_model(model: Path | Sequence[Path], output: Path, *, onnx: bool | Non
     if onnx and not has_extra:
         raise UsageError(f"{_EXTRA}.")
     ensemble = open_ensemble(storage, models)
-    card, names = model_card(storage, models, ensemble), {*chain(*storage.list(output))}
-    if CARD_FILE not in names and (
-        taken := {SAVED_MODEL, ONNX_FILE, PLAN_FILE, COVARIATES_FILE} & names
-    ):
-        raise UsageError(f"{output} holds a {min(taken)} of its own. Use another --output.")
+    card, outputs = model_card(storage, models, ensemble), Outputs(storage, "export", overwrite)
 
     def path(name: str) -> str:
         return os.path.join(output, name)
 
-    with exclusive(output):
+    names = ONNX_FILE, COVARIATES_FILE, PLAN_FILE, CARD_FILE
+    outputs.claim(list(map(path, names)), folders=[path(SAVED_MODEL)])
+    with locked(storage, output):
         require_tensorflow("exporting", for_keras=True)
         from train.export.graph import Graph
 
-        graph, temporary = Graph(ensemble), path(f".{SAVED_MODEL}{PARTIAL}")
-        shutil.rmtree(temporary, ignore_errors=True)
-        graph.write_saved_model(temporary)
-        converted = graph.onnx() if has_extra and onnx is not False else None
-        # The old model goes before the new card comes, so that no card describes another model.
-        shutil.rmtree(path(SAVED_MODEL), ignore_errors=True)
-        storage.delete(path(ONNX_FILE))
-        storage.write(path(CARD_FILE), card)
-        write_json(storage, path(PLAN_FILE), _as_trained(ensemble.configs[0]))
-        storage.delete(path(COVARIATES_FILE))
-        if columns := covariate_columns(ensemble):
-            listed = [{"name": name, "categories": found} for name, found in columns.items()]
-            write_json(storage, path(COVARIATES_FILE), listed)
-        os.rename(temporary, path(SAVED_MODEL))
+        graph = Graph(ensemble)
+        with outputs.folder(path(SAVED_MODEL)) as temporary:
+            graph.write_saved_model(temporary)
+            converted = graph.onnx() if has_extra and onnx is not False else None
+            # The old model goes before the new card comes, so that no card describes another model.
+            for name in (SAVED_MODEL, *names):
+                outputs.delete(path(name))
+            outputs.write(path(CARD_FILE), card)
+            outputs.write(path(PLAN_FILE), json_text(_as_trained(ensemble.configs[0])))
+            if columns := covariate_columns(ensemble):
+                listed = [{"name": name, "categories": found} for name, found in columns.items()]
+                outputs.write(path(COVARIATES_FILE), json_text(listed))
         if converted:
-            storage.write(path(ONNX_FILE), converted)
+            outputs.write(path(ONNX_FILE), converted)
     written = [SAVED_MODEL, *[ONNX_FILE] * bool(converted), PLAN_FILE]
     print(f"Wrote {', '.join(written)} and {CARD_FILE} to {output}.")
     if onnx is None and not has_extra:

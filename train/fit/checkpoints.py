@@ -1,6 +1,7 @@
 """The two newest states of a run, each one file that appears whole or not at all."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 
@@ -8,10 +9,11 @@ import msgspec
 import numpy as np
 
 from prep.findings import UsageError
-from prep.storage import PARTIAL, Storage
+from prep.storage import Storage
 from train.config.run_folder import DamagedArrays, read_arrays, write_arrays
 
 _FOLDER = "checkpoints"
+_NAME = re.compile(r"step-\d{9,}\.npz")
 _KEPT = 2
 
 
@@ -30,24 +32,19 @@ class Checkpoints:
 
     def paths(self) -> list[str]:
         """The newest first."""
-        names = [
-            name for name in self._storage.list(self._folder).files if name.startswith("step-")
-        ]
+        names = list(filter(_NAME.fullmatch, self._storage.list(self._folder).files))
         return [os.path.join(self._folder, name) for name in reversed(names)]
 
     def save(self, state: Mapping[str, np.ndarray], position: Position) -> None:
         path = os.path.join(self._folder, f"step-{position.step:09}.npz")
-        write_arrays(
-            self._storage,
-            path,
-            {**state, "position": np.frombuffer(msgspec.json.encode(position), np.uint8)},
-        )
+        place = np.frombuffer(msgspec.json.encode(position), np.uint8)
+        with self._storage.create(path) as file:
+            write_arrays(file, {**state, "position": place})
         # Any later one is the damaged checkpoint that this run resumed from before.
         kept = [one for one in self.paths() if one <= path][:_KEPT]
-        for name in self._storage.list(self._folder).files:
-            stale = os.path.join(self._folder, name)
-            if stale not in kept and (name.startswith("step-") or name.endswith(PARTIAL)):
-                self._storage.delete(stale)
+        for stale in set(self.paths()).difference(kept):
+            self._storage.delete(stale)
+        self._storage.delete_partial_files(self._folder)
 
     def newest(self) -> tuple[dict[str, np.ndarray], Position] | None:
         paths = self.paths()

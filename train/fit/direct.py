@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any
 
 from prep.findings import UsageError
+from prep.outputs.rule import Outputs
 from prep.plan import read_plan
 from prep.sources.case import Description
 from prep.sources.dataset_json import parse_labels
@@ -15,7 +16,7 @@ from prep.storage import Path
 from train.backend.storage import model_storage
 from train.config.run_folder import read_config
 from train.config.settings import read_settings
-from train.fit.resume import has_work
+from train.fit.resume import claim_run, has_work
 from train.fit.run import train
 from train.inputs.elements import element_of, plan_from
 from train.inputs.stream import Cases, Stream, passes
@@ -31,6 +32,7 @@ def train_on(
     modality: str | Sequence[str] = (),
     labels: Mapping[int, str] | None = None,
     patches_per_case: int = 8,
+    overwrite: bool = False,
     **settings: Any,
 ) -> float | None:
     """Trains as `python -m train` does, and returns the mean Dice on `validation`.
@@ -44,6 +46,7 @@ def train_on(
             "of 1 or more."
         )
     requested = read_settings(storage, None, settings)
+    claim_run(Outputs(storage, "train", overwrite), run)
     with closing(passes(cases)) as elements:
         first = list(itertools.islice(elements, plan_cases))
         if not first:
@@ -66,4 +69,4 @@ def train_on(
         held_out = list(itertools.starmap(element_of, enumerate(validation)))
         supply = Stream(storage, chosen, first, elements, held_out, count, patches_per_case)
         del first, distinct, held_out
-        return train(supply, run, requested, started=started).mean_dice
+        return train(supply, run, requested, started=started, overwrite=overwrite).mean_dice

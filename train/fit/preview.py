@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
+from prep.outputs.rule import Outputs
 from prep.pictures import stacked, three_views
 from train.augment.augmenter import Batch, augmenter_of
 from train.backend.startup import find_backend
@@ -19,7 +20,11 @@ from train.inputs.shards import Shards
 _COLUMNS, _ROWS, _PIXELS, _GAP = 3, 6, 150, 12
 
 
-def write_preview(data: Data, output: str, requested: Requested) -> None:
+def write_preview(
+    data: Data, output: str, requested: Requested, *, overwrite: bool, config_file: str | None
+) -> None:
+    outputs = Outputs(data.storage, "preview", overwrite)
+    outputs.claim([output], [config_file])
     if requested.augmentation is None:
         requested = msgspec.structs.replace(requested, augmentation="full")
     # A picture needs no budget, so no step is timed: it shows the patches of a run of given steps.
@@ -43,7 +48,7 @@ def write_preview(data: Data, output: str, requested: Requested) -> None:
     ]
     content = io.BytesIO()
     stacked(rows).save(content, "PNG")
-    data.storage.write(output, content.getvalue())
+    outputs.write(output, content.getvalue())
     print(
         f"Wrote {len(cells)} patches of {config.plan.channels[0].name} to {output}. Voxels that "
         "count in no loss are black."

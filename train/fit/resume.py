@@ -5,15 +5,33 @@ import os
 import msgspec
 
 from prep.findings import UsageError
+from prep.outputs.rule import Outputs
 from prep.storage import Storage
-from train.config.run_folder import WEIGHTS_FILE, RunConfig, read_config
+from train.config.run_folder import CONFIG_FILE, METRICS_FILE, WEIGHTS_FILE, RunConfig, read_config
 from train.config.settings import FREE_ON_RESUME, Requested
 from train.fit.checkpoints import Checkpoints
 
 
 def has_work(storage: Storage, run: str) -> bool:
-    weights = os.path.join(run, WEIGHTS_FILE)
-    return storage.is_file(weights) or bool(Checkpoints(storage, run).paths())
+    """Whether the folder has weights that training made, and not just another file of that name."""
+    weights, config = os.path.join(run, WEIGHTS_FILE), os.path.join(run, CONFIG_FILE)
+    if Checkpoints(storage, run).paths():
+        return True
+    return storage.is_file(weights) and (
+        Outputs(storage, "train").receipt(weights) is not None
+        or (storage.is_file(config) and b'"data_digest"' in storage.read(config))
+    )
+
+
+def claim_run(outputs: Outputs, run: str, config_file: str | None = None) -> None:
+    """`config_file` is the one that the settings came from."""
+    paths = [os.path.join(run, name) for name in (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE)]
+    if not has_work(outputs.storage, run):
+        outputs.claim(paths, [config_file])
+        return
+    # A run that goes on reads its config and weights, edited or not. Finished, it writes nothing.
+    if not outputs.storage.is_file(paths[2]):
+        outputs.claim(paths, accept=lambda _: True)
 
 
 def earlier_config(

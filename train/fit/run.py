@@ -10,7 +10,8 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from prep.storage import Storage, exclusive
+from prep.outputs.rule import Outputs, locked
+from prep.storage import Storage, json_text
 from train.backend.cards import warn_of_unusable_card
 from train.backend.interface import Backend
 from train.backend.memory import FREE_FOR_SAVED_RUN, LOWER_FOR_TRAINING, explained_if_out_of_memory
@@ -22,8 +23,8 @@ from train.config.run_folder import (
     RunConfig,
     read_config,
     read_weights,
-    write_arrays,
     write_config,
+    write_weights,
 )
 from train.config.settings import Requested, Settled
 from train.fit.board import Board
@@ -33,9 +34,9 @@ from train.fit.curves import Curves
 from train.fit.diagnosis import near_zero
 from train.fit.loop import Budget, Loop
 from train.fit.monitor import Monitor
-from train.fit.resume import earlier_config
+from train.fit.resume import claim_run, earlier_config
 from train.fit.schedule import Schedule
-from train.fit.validation import expected_seconds, print_scores, read_scores, validate
+from train.fit.validation import KeepMask, expected_seconds, print_scores, read_scores, validate
 from train.inputs.batches import made_up_batch, sampler_of, samples_of, sent_batches
 from train.inputs.supply import Supply
 from train.model.weights import transferred
@@ -56,19 +57,25 @@ def train(
     requested: Requested,
     *,
     started: float,
-    masks: str | None = None,
+    overwrite: bool = False,
+    config_file: str | None = None,
+    keep_mask: KeepMask | None = None,
 ) -> Scores:
     """Trains, or goes on from where this run stopped.
 
-    `started` is when the command's clock began, and `masks` a folder for the held-out predictions.
+    `started` is when the command's clock began, and `keep_mask` gets each held-out prediction.
     """
 
     def spent() -> float:
         return time.monotonic() - started
 
-    storage = supply.storage
-    with exclusive(run):
+    storage, outputs = supply.storage, Outputs(supply.storage, "train", overwrite)
+    claim_run(outputs, run, config_file)
+    with locked(storage, run, os.path.dirname(METRICS_FILE)):
         config = earlier_config(storage, run, requested, supply.digest)
+        if config is None:  # Were they left, this run would pass for finished once it has a config.
+            for name in (METRICS_FILE, WEIGHTS_FILE):
+                outputs.delete(os.path.join(run, name))
         if config is not None and storage.is_file(os.path.join(run, METRICS_FILE)):
             print(f"{run} is finished already, and is left as it is.")
             scores = read_scores(storage, run)
@@ -79,11 +86,13 @@ def train(
             with explained_if_out_of_memory(FREE_FOR_SAVED_RUN if config else LOWER_FOR_TRAINING):
                 config = config or new_config(supply, requested, backend, spent)
                 if not storage.is_file(os.path.join(run, WEIGHTS_FILE)):
-                    config = _fit(supply, run, config, _dividing(backend, config.settings), spent)
+                    devices = _dividing(backend, config.settings)
+                    config = _fit(supply, outputs, run, config, devices, spent)
             with explained_if_out_of_memory(FREE_FOR_SAVED_RUN):
                 predictor = predictor_on(backend, [config], [read_weights(storage, run)])
                 deadline = validation_deadline(config)
-                scores = validate(supply, run, config, predictor, masks, lambda: spent() > deadline)
+                scores = validate(supply, config, predictor, keep_mask, lambda: spent() > deadline)
+            outputs.write(os.path.join(run, METRICS_FILE), json_text(scores))
             if note := overrun_note(config.settings, spent()):
                 print(note)
     print_scores(scores, run)
@@ -100,7 +109,12 @@ def _dividing(backend: Backend, settings: Settled) -> Backend:
 
 
 def _fit(
-    supply: Supply, run: str, config: RunConfig, backend: Backend, spent: Callable[[], float]
+    supply: Supply,
+    outputs: Outputs,
+    run: str,
+    config: RunConfig,
+    backend: Backend,
+    spent: Callable[[], float],
 ) -> RunConfig:
     storage, settings = supply.storage, config.settings
     trainer, checkpoints = Trainer(config, backend), Checkpoints(storage, run)
@@ -128,7 +142,7 @@ def _fit(
     del rehearsed
     settings = size_monitor(settings, last or expected)
     config = replace(config, settings=settings)
-    write_config(storage, run, config)
+    write_config(outputs, run, config)
 
     pool, per_step = supply.pool(config, sampler.window, backend), settings.patches_per_step
     samples = itertools.islice(
@@ -154,8 +168,8 @@ def _fit(
         ).run()
     if not settings.steps:
         config = replace(config, settings=replace(settings, pace=schedule.final_pace()))
-        write_config(storage, run, config)
-    write_arrays(storage, os.path.join(run, WEIGHTS_FILE), trainer.weights())
+        write_config(outputs, run, config)
+    write_weights(outputs, run, trainer.weights())
     if not supply.held_out_shapes or settings.validate_cases == 0:
         # No scan will be scored, so the last check's few patches must tell.
         seen = monitor.confusion

@@ -14,8 +14,8 @@ from prep.console import progress_bar
 from prep.findings import counted
 from prep.records.record import Record
 from prep.scans.grid import Box, Shape
-from prep.scans.write import mask_file_name, nifti_image, save
-from prep.storage import Storage, read_json, write_json
+from prep.scans.write import nifti_bytes, nifti_image
+from prep.storage import Storage, read_json
 from prep.voxels.preprocess import row_major
 from prep.voxels.restore import Restored
 from train.backend.blend import Blender
@@ -42,20 +42,18 @@ from train.sizing.timing import seconds_of
 # Reading a record, blending, resampling and counting, for each voxel of each channel and class.
 _SECONDS_PER_VALUE = 2e-8
 _SLIVER = 0.01
+# Takes a case's id, and its predicted mask as a NIfTI file in RAS order.
+KeepMask = Callable[[str, bytes], None]
 
 
 def validate(
     supply: Supply,
-    run: str,
     config: RunConfig,
     predictor: Predictor,
-    masks: str | None,
+    keep_mask: KeepMask | None,
     is_late: Callable[[], bool],
 ) -> Scores:
-    """With `masks`, each prediction is also written into that folder, in RAS order.
-
-    No case after the first is begun once `is_late`.
-    """
+    """No case after the first is begun once `is_late`."""
     targets, held_out, rules = config.targets, len(supply.held_out_shapes), rules_of([config])
     most = config.settings.validate_cases
     count = held_out if most is None else min(most, held_out)
@@ -72,9 +70,9 @@ def validate(
     def compared(prediction: tuple[Record, Restored]) -> tuple[CaseScores, np.ndarray, bool]:
         record, found = prediction
         classes = cleaned(found.classes, targets.values, rules, record.source_grid.voxel_ml)
-        if masks:
+        if keep_mask:
             image = nifti_image(targets.values_of(classes), record.source_grid.affine)
-            save(supply.storage, os.path.join(masks, mask_file_name(record.case_id)), image)
+            keep_mask(record.case_id, nifti_bytes(image))
         truth = truth_of(record, targets)
         confusion = confusion_matrix(truth, row_major(classes), len(targets.labels))
         is_cut = found.box != record.crop and _lies_outside(truth, record.crop, found.box)
@@ -94,9 +92,7 @@ def validate(
     scores = summarise(cases, targets, held_out)
     warnings = near_zero(config, [one.mean_dice for one in scores.structures], total)
     warnings += [ruled_out(outside, len(cases))] if outside else []
-    scores = replace(scores, warnings=tuple(warnings))
-    write_json(supply.storage, os.path.join(run, METRICS_FILE), scores)
-    return scores
+    return replace(scores, warnings=tuple(warnings))
 
 
 def _lies_outside(truth: np.ndarray, crop: Box, box: Box) -> bool:

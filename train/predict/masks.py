@@ -4,19 +4,21 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
 import msgspec
 
 from prep.ahead import ahead
 from prep.console import print_findings, progress_bar
 from prep.findings import BadCase, Finding, UsageError, counted, first_few
+from prep.outputs.rule import Outputs, locked
 from prep.plan import Plan
 from prep.remote import require_local
 from prep.scans.files import unreadable
 from prep.scans.write import mask_image
-from prep.sources.case import UNUSED_FILES, Case, ListingOptions, Source, without_parts
+from prep.sources.case import UNUSED_FILES, Case, ListingOptions, Source, paths_of, without_parts
 from prep.sources.listing import list_source
-from prep.storage import Storage, exclusive
+from prep.storage import Storage
 from prep.voxels.restore import Restored
 from train.backend.cards import warn_of_unusable_card
 from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memory
@@ -24,9 +26,22 @@ from train.backend.startup import start_backend
 from train.backend.storage import model_storage
 from train.config.covariates import columns_of, require_columns
 from train.predict.ensemble import Ensemble, open_ensemble
-from train.predict.output import VOLUMES_FILE, Output, Volumes, volumes_ml
+from train.predict.output import (
+    PROBABILITIES_FOLDER,
+    REJECTED_FILE,
+    VOLUMES_FILE,
+    MaskFolder,
+    Volumes,
+    volumes_ml,
+)
 from train.predict.predictor import Predictor
 from train.predict.segmenter import Input, finished_classes, load_input, mask_of
+
+_CORRECTED = Finding(
+    "corrected-mask",
+    "the mask was changed after it was predicted, so it is kept, and gives the volumes",
+    "Pass --overwrite to predict every mask anew.",
+)
 
 
 @dataclass(frozen=True)
@@ -76,15 +91,18 @@ def predict_source(
     recipe = repr(
         (ensemble.digest, options.align, options.mirror, options.precision, options.whole_scan)
     )
-    output = Output(storage, folder, recipe, options.probabilities)
-    output.check(cases, overwrite=options.overwrite)
+    outputs = Outputs(storage, "predict", options.overwrite)
+    output = MaskFolder(outputs, folder, recipe, options.probabilities)
+    corrected = output.claim(cases, chain([source], paths_of(cases)), VOLUMES_FILE, REJECTED_FILE)
     print(f"Found {counted(len(cases), 'scan')}.", flush=True)
 
-    steps = _Steps(ensemble, output, options)
+    steps = _Steps(ensemble, output, options, corrected)
     findings: list[Finding] = []
     volumes, kept = {}, 0
-    with exclusive(folder), explained_if_out_of_memory(LOWER_FOR_PREDICTION):
-        output.delete_partial_files()
+    with (
+        locked(storage, folder, PROBABILITIES_FOLDER),
+        explained_if_out_of_memory(LOWER_FOR_PREDICTION),
+    ):
         for item in steps.run(cases):
             findings += [
                 without_parts(one, item.case.hidden).of_case(item.case.id) for one in item.findings
@@ -108,8 +126,9 @@ class _Steps:
     """While the network has one scan, a thread loads the next and another writes the last."""
 
     ensemble: Ensemble
-    output: Output
+    output: MaskFolder
     options: Options
+    corrected: set[str]
 
     def run(self, cases: Sequence[Case]) -> Iterator[_Item]:
         with progress_bar("Predicting", len(cases)) as bar:
@@ -121,9 +140,11 @@ class _Steps:
         if case.fault:
             return _Item(case, [case.fault])
         try:
+            if case.id in self.corrected:
+                return _Item(case, [_CORRECTED], volumes=self.output.volumes(case))
             stamp = self.output.stamp(case)
-            if not self.options.overwrite and (volumes := self.output.finished(case, stamp)):
-                return _Item(case, volumes=volumes)
+            if not self.options.overwrite and self.output.is_finished(case, stamp):
+                return _Item(case, volumes=self.output.volumes(case))
             warnings = self.ensemble.covariate_warnings(case.covariates)
             given = load_input(case.inputs, self.ensemble.plan, align=self.options.align)
         except PermissionError as error:

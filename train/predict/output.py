@@ -7,19 +7,21 @@ is finished appear in one rename.
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import nibabel
 import numpy as np
 import xxhash
+from isal import igzip, igzip_lib
 
-from prep.findings import BadCase, Finding, UsageError, counted
+from prep.findings import BadCase, Finding, UsageError
+from prep.outputs.rule import Outputs
 from prep.report.text import csv_text, findings_csv
 from prep.scans import files
 from prep.scans.formats import open_scan
-from prep.scans.write import mask_file_name, save
+from prep.scans.write import mask_file_name, nifti_bytes
 from prep.sources.case import Case
 from prep.storage import Storage
 from prep.structures.masks import read_mask
@@ -38,10 +40,10 @@ def volumes_ml(classes: np.ndarray, values: Sequence[int], voxel_ml: float) -> V
 
 
 @dataclass(frozen=True)
-class Output:
+class MaskFolder:
     """`recipe` stands for the model and every setting that changes a mask."""
 
-    storage: Storage
+    outputs: Outputs
     folder: str
     recipe: str
     probabilities: bool
@@ -51,47 +53,63 @@ class Output:
         folders = ["", PROBABILITIES_FOLDER] if self.probabilities else [""]
         return [os.path.join(self.folder, one, mask_file_name(case.id)) for one in folders]
 
-    def check(self, cases: Sequence[Case], *, overwrite: bool) -> None:
-        """Refuses to lose a file of the user's."""
-        paths = [os.path.realpath(path) for case in cases for path in self.paths(case)]
-        if twice := [path for path, count in Counter(paths).items() if count > 1]:
+    def claim(self, cases: Sequence[Case], inputs: Iterable[str], *tables: str) -> set[str]:
+        """Gives the ids of the cases whose masks the user has corrected, which are to be kept.
+
+        Such a mask is in the way only if another model or scan would have it written anew.
+        """
+        paths = [(path, case) for case in cases for path in self.paths(case)]
+        if twice := [path for path, count in Counter(p for p, _ in paths).items() if count > 1]:
             raise UsageError(f"two cases would both be written to {twice[0]}. Rename one.")
-        inputs = {os.path.realpath(files.name_of(p)) for case in cases for p in case.scans}
-        if overwritten := inputs.intersection(paths):
-            raise UsageError(
-                f"a mask would overwrite the input {min(overwritten)}. Use another --output."
-            )
-        if foreign := [p for p in paths if not (overwrite or _stamp_in(p).startswith(_MARK))]:
-            raise UsageError(
-                f"{counted(len(foreign), 'file')} that voxshard did not write would be replaced, "
-                f"such as {foreign[0]}. Use another --output, or pass --overwrite."
-            )
+        case_at, corrected = dict(paths), set()
+
+        def accept(path: str) -> bool:
+            case, receipt = case_at.get(path), self.outputs.receipt(path)
+            if (
+                case is None
+                or receipt is None
+                or self.outputs.overwrite
+                or not os.path.isfile(path)
+            ):
+                return False
+            if _is_damaged(path):
+                return True
+            mask, *others = self.paths(case)
+            stamp = self.stamp(case)
+            if path == mask and receipt.made_from == stamp and self._are_current(others, stamp):
+                corrected.add(case.id)
+            return path == mask and case.id in corrected
+
+        named = [os.path.join(self.folder, name) for name in tables]
+        self.outputs.claim([*case_at, *named], inputs, accept=accept)
+        return corrected
 
     def stamp(self, case: Case) -> str:
+        storage = self.outputs.storage
         digest = xxhash.xxh3_128(repr((self.recipe, case.covariates)).encode())
-        for path in (one for scan in case.inputs for one in files.members(self.storage, scan)):
-            if self.storage.is_file(path):
-                with self.storage.open(path) as file:
+        for path in (one for scan in case.inputs for one in files.members(storage, scan)):
+            if storage.is_file(path):
+                with storage.open(path) as file:
                     digest.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[call-overload]
         return _MARK + digest.hexdigest()
 
-    def finished(self, case: Case, stamp: str) -> Volumes | None:
-        """The volumes in a mask that needs no writing. Reading it also shows that it is whole."""
-        paths = self.paths(case)
-        if any(_stamp_in(path) != stamp for path in paths):
-            return None
-        try:
-            scan = open_scan(paths[0])
-            mask = read_mask(scan.read()[..., 0], None, scan.path)
-        except BadCase:
-            return None
+    def is_finished(self, case: Case, stamp: str) -> bool:
+        return self._are_current(self.paths(case), stamp)
+
+    def _are_current(self, paths: Sequence[str], stamp: str) -> bool:
+        return all(_stamp_in(path) == stamp and self.outputs.owns(path) for path in paths)
+
+    def volumes(self, case: Case) -> Volumes:
+        """Of the mask as it lies in the folder."""
+        scan = open_scan(self.paths(case)[0])
+        mask = read_mask(scan.read()[..., 0], None, scan.path)
         return volumes_ml(mask.classes, mask.values, scan.grid.voxel_ml)
 
     def write(self, case: Case, stamp: str, images: Sequence[nibabel.Nifti1Image]) -> None:
         for path, image in reversed(list(zip(self.paths(case), images, strict=True))):
             header: Any = image.header
             header["descrip"] = stamp
-            save(self.storage, path, image)
+            self.outputs.write(path, nifti_bytes(image), made_from=stamp)
 
     def write_tables(
         self, volumes: Mapping[str, Volumes], targets: Targets, findings: Sequence[Finding]
@@ -108,17 +126,23 @@ class Output:
             (VOLUMES_FILE, csv_text([("case", "label", "name", "volume_ml"), *rows])),
             (REJECTED_FILE, findings_csv(one for one in findings if one.rejects)),
         ):
-            self.storage.write(os.path.join(self.folder, name), content)
-
-    def delete_partial_files(self) -> None:
-        for name in ("", PROBABILITIES_FOLDER):
-            self.storage.delete_partial_files(os.path.join(self.folder, name))
+            self.outputs.write(os.path.join(self.folder, name), content)
 
 
 def _stamp_in(path: str) -> str:
-    """The bare mark if there is no readable file, and so nothing to keep."""
     try:
         header: Any = open_scan(path).nifti_header
     except BadCase:
-        return _MARK
+        return ""
     return header["descrip"].item().decode(errors="replace")
+
+
+def _is_damaged(path: str) -> bool:
+    """Whether it is an archive that is cut short or broken, and so holds no correction."""
+    try:
+        with igzip.open(path) as file:
+            while file.read(1 << 22):
+                pass
+    except (EOFError, igzip.BadGzipFile, igzip_lib.IsalError):
+        return Storage().read(path, 2) == b"\x1f\x8b"
+    return os.path.getsize(path) == 0

@@ -10,9 +10,10 @@ import numpy as np
 from prep.ahead import ahead, read_ahead
 from prep.console import progress_bar
 from prep.findings import UsageError
+from prep.outputs.rule import Outputs, locked
 from prep.records.record import Record
 from prep.remote import require_local
-from prep.scans.write import mask_file_name, nifti_image, save
+from prep.scans.write import mask_file_name, nifti_bytes, nifti_image
 from prep.sources.case import Case, Choice, Labels, ListingOptions, Pick
 from prep.storage import Storage
 from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memory
@@ -20,27 +21,31 @@ from train.backend.startup import start_backend
 from train.backend.storage import model_storage
 from train.config.covariates import require_columns
 from train.evaluate.pairs import Pair, Pairs, Request
-from train.evaluate.run import require_own_folder, score_and_report
+from train.evaluate.run import claim_report, score_and_report
 from train.inputs.data import Data, open_data
 from train.predict.ensemble import Ensemble, open_ensemble
-from train.predict.output import Output
+from train.predict.output import MaskFolder
 from train.predict.segmenter import finished_classes
 
 _MASKS_FOLDER = "masks"
 
 
 def score_test_set(
-    models: Sequence[str], path: str, output: str, precision: str, tolerance_mm: float
+    models: Sequence[str],
+    path: str,
+    output: str,
+    precision: str,
+    tolerance_mm: float,
+    *,
+    overwrite: bool,
 ) -> None:
     require_local(output)
     data, ensemble, local = open_data(path), open_ensemble(model_storage(), models), Storage()
     _check(data, ensemble)
-    require_own_folder(local, output)
-    masks, targets = (
-        Output(local, os.path.join(output, _MASKS_FOLDER), ensemble.digest, False),
-        ensemble.targets,
-    )
-    masks.check([Case(id, ()) for id in data.manifest.test], overwrite=False)
+    outputs, targets = Outputs(local, "test", overwrite), ensemble.targets
+    masks = MaskFolder(outputs, os.path.join(output, _MASKS_FOLDER), ensemble.digest, False)
+    claim_report(outputs, output)
+    masks.claim([Case(id, ()) for id in data.manifest.test], ())
     values = np.array(data.plan.label_values, np.min_scalar_type(max(data.plan.label_values)))
     picks = tuple(Pick(one.value, one.name, (str(one.value),)) for one in targets.stored[1:])
 
@@ -48,15 +53,20 @@ def score_test_set(
         record, classes = prediction
         grid, name = record.source_grid, mask_file_name(record.case_id)
         image, truth = (os.path.join(scratch, part, name) for part in ("images", "truth"))
-        save(local, image, nifti_image(record.image[..., 0].astype(np.float32), record.grid.affine))
-        save(local, truth, nifti_image(values[record.source_label()], grid.affine))
+        shown = nifti_image(record.image[..., 0].astype(np.float32), record.grid.affine)
+        local.write(image, nifti_bytes(shown), durable=False)
+        true = nifti_image(values[record.source_label()], grid.affine)
+        local.write(truth, nifti_bytes(true), durable=False)
         choice = Choice(picks, tuple(values[list(record.unlabelled_classes)].tolist()))
         case = Case(record.case_id, (image,), truth, record.patient, choice=choice)
         mask = targets.values_of(finished_classes(classes, grid, ensemble))
         masks.write(case, masks.stamp(case), [nifti_image(mask, grid.affine)])
         return Pair(case, (masks.paths(case)[0],))
 
-    with tempfile.TemporaryDirectory(prefix="voxshard-") as scratch:
+    with (
+        locked(local, output, _MASKS_FOLDER),
+        tempfile.TemporaryDirectory(prefix="voxshard-") as scratch,
+    ):
         with explained_if_out_of_memory(LOWER_FOR_PREDICTION):
             pairs = list(ahead(written, _predictions(data, ensemble, precision)))
         names = {one.value: one.name for one in targets.stored}
@@ -66,7 +76,9 @@ def score_test_set(
         request = Request(
             (masks.folder,), truth, output, ListingOptions(), tolerance_mm=tolerance_mm
         )
-        score_and_report(request, Pairs(sorted(pairs, key=lambda one: one.case.id), labels, [], 0))
+        score_and_report(
+            outputs, request, Pairs(sorted(pairs, key=lambda one: one.case.id), labels, [], 0)
+        )
 
 
 def _check(data: Data, ensemble: Ensemble) -> None:

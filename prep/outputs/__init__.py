@@ -1,0 +1,1 @@
+"""Which files a command may replace: its own, unchanged since it wrote them."""
