@@ -115,7 +115,7 @@ def test_folders_without_receipts_are_known_as_the_first_releases_are(run, masks
     commands = {
         "scores": ("evaluate", "--predictions", masks, "--truth", table),
         "export": ("export", "--model", run),
-        "picture.png": ("preview", "--data", data, *TINY),
+        "picture.png": ("preview", "--data", data),
         "masks": ("predict", "--model", run, "--input", table),
     }
     for _ in range(2):

@@ -195,7 +195,7 @@ def test_a_rerun_after_a_kill_writes_only_what_is_missing_or_outdated(run, tmp_p
     job.wait()
     done = {path: path.stat().st_mtime_ns for path in masks.glob("*.gz") if voxels(path).any()}
     assert len(done) == len(list(masks.glob("*.gz")))
-    (masks / ".left.partial").touch()
+    (masks / f".{'0a' * 16}.partial").touch()
     assert predict(run, scans, masks) == 0 and not list(masks.glob(".*.partial"))
     assert done == {path: path.stat().st_mtime_ns for path in done}
     table = (masks / "volumes.csv").read_bytes()

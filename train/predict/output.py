@@ -14,7 +14,7 @@ from typing import Any
 import nibabel
 import numpy as np
 import xxhash
-from isal import igzip, igzip_lib
+from isal import igzip, isal_zlib
 
 from prep.findings import BadCase, Finding, UsageError
 from prep.outputs.rule import Outputs
@@ -143,6 +143,6 @@ def _is_damaged(path: str) -> bool:
         with igzip.open(path) as file:
             while file.read(1 << 22):
                 pass
-    except (EOFError, igzip.BadGzipFile, igzip_lib.IsalError):
+    except (EOFError, igzip.BadGzipFile, isal_zlib.error):
         return Storage().read(path, 2) == b"\x1f\x8b"
     return os.path.getsize(path) == 0
