@@ -15,7 +15,7 @@ from prep.console import (
     progress_bar,
     run_command,
 )
-from prep.findings import counted
+from prep.findings import counted, first_few
 
 if TYPE_CHECKING:
     from prep.storage import Storage
@@ -25,7 +25,7 @@ COMMANDS = {
     "check": "audit only: findings and report, no shards",
     "verify": "check every shard against the manifest",
     "extract": "write one case's stored image and label as NIfTI",
-    "prune": "delete the shards that the manifest no longer names",
+    "prune": "delete the shards and thumbnails that the last conversion no longer uses",
 }
 _SOURCES = "a DICOM export, a Decathlon or nnU-Net raw folder, a folder per case, or a CSV"
 
@@ -105,6 +105,18 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
         metavar="FILE",
         help='JSON such as {"1": "liver", "2": "tumour"}; default: the values in the masks',
     )
+    for flag, text in (
+        ("--accept", "cases that are right as they are, though the audit warns of them"),
+        ("--exclude", "cases to leave out"),
+    ):
+        add(
+            flag,
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="ID",
+            help=f"{text}; later runs remember them",
+        )
     add_max_rejected(parser)
     add_overwrite(parser)
     add(
@@ -126,6 +138,7 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
 
 
 def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: bool) -> int:
+    from prep.audit.kinds import count_by_kind
     from prep.job.launch import convert
     from prep.machine import collect_garbage_rarely, reuse_freed_memory
     from prep.report.page import plan_rows
@@ -149,6 +162,8 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
         structures=options.structures,
         if_absent=options.if_absent,
         series=options.series,
+        accept=options.accept,
+        exclude=options.exclude,
         overwrite=options.overwrite,
         check_only=audit,
         beam_arguments=beam_arguments,
@@ -176,6 +191,10 @@ def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: b
         else f"in {counted(result.shards, 'shard')} ({result.shards_written:,} newly written)"
     )
     warnings = counted(sum(not finding.rejects for finding in result.findings), "warning")
+    if result.excluded:
+        print(f"Excluded: {first_few(result.excluded)}. --accept takes a case back.")
+    if result.findings:
+        print(f"Findings, worst first: {count_by_kind(result.findings)}.")
     if result.test_cases:
         print(f"The test set has {counted(result.test_cases, 'case')}, which no run trains on.")
     print(
@@ -250,8 +269,12 @@ def _extract(storage: "Storage", options: argparse.Namespace) -> int:
 
 
 def _prune(storage: "Storage", options: argparse.Namespace) -> int:
-    from prep.records.dataset import prune
+    from prep.outputs.rule import Outputs
+    from prep.records.dataset import locked_data, prune
+    from prep.report.withdrawn import forget_withdrawn
 
     count, size = prune(storage, options.data)
+    with locked_data(storage, options.data):
+        forget_withdrawn(Outputs(storage, "prep"), options.data)
     print(f"Deleted {counted(count, 'shard')}, {size / 1e6:,.1f} MB.")
     return 0

@@ -12,6 +12,7 @@ MAX_LABELS = 255
 # Protobuf's 2 GiB, less room for the compressed source mask.
 MAX_RECORD_BYTES = 2_000_000_000
 MAX_ID_BYTES = 200
+MAX_FOLDS = 100_000
 
 
 def record_bytes(shape: Sequence[int], channels: int) -> int:

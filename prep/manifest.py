@@ -1,10 +1,14 @@
 """`manifest.json`, the only index of a data set. docs/formats.md describes it."""
 
 import os
+import re
+from collections import Counter
+from collections.abc import Iterator
 
 import msgspec
 
-from prep.findings import UsageError
+from prep.findings import UsageError, first_few
+from prep.limits import MAX_AXIS, MAX_FOLDS
 from prep.plan import Plan
 from prep.scans.grid import Shape
 from prep.storage import Storage, check_version, read_json
@@ -14,6 +18,7 @@ from prep.storage import Storage, check_version, read_json
 PLAIN_VERSION, PARTLY_LABELLED_VERSION = 1, 2
 MANIFEST_FILE = "manifest.json"
 SHARD_FOLDER = "shards"
+_SHARD_PATH = re.compile(rf"{SHARD_FOLDER}/[\w-][\w.-]*")
 REBUILD = "Delete that shard and run the conversion again: only it is rebuilt."
 
 
@@ -59,6 +64,11 @@ class Manifest(msgspec.Struct, frozen=True):
     test_shards: tuple[Shard, ...] = ()
     # The text of --structures, if it was given.
     structures: str = ""
+    # What --accept and --exclude have named. An excluded case keeps its fold, to return to.
+    accepted: tuple[str, ...] = ()
+    excluded: dict[str, int | None] = {}
+    # Of the declared labels, to tell a changed declaration from an edited plan.
+    labels_digest: str | None = None
 
     @property
     def all_shards(self) -> tuple[Shard, ...]:
@@ -71,6 +81,7 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def folds_by_case(self) -> dict[str, int]:
         waiting = {one.case: one.fold for one in self.rejected if one.fold is not None}
+        waiting |= {id: fold for id, fold in self.excluded.items() if fold is not None}
         return waiting | {id: shard.fold for shard in self.shards for id in shard.cases}
 
 
@@ -82,4 +93,31 @@ def read_manifest(storage: Storage, data: str) -> Manifest:
             "Make one with: python -m prep --input SOURCE --output DATA"
         )
     check_version(storage, path, PARTLY_LABELLED_VERSION)
-    return read_json(storage, path, Manifest)
+    manifest = read_json(storage, path, Manifest)
+    if fault := next(_contradictions(manifest), None):
+        raise UsageError(
+            f"{path} is damaged: {fault}. Run the conversion again with --overwrite; shards that "
+            "are whole are kept."
+        )
+    return manifest
+
+
+def _contradictions(manifest: Manifest) -> Iterator[str]:
+    if not 1 <= manifest.folds <= MAX_FOLDS:
+        yield f"it has {manifest.folds} folds"
+    if twice := [id for id, count in Counter(manifest.case_ids).items() if count > 1]:
+        yield f"it lists {first_few(twice)} more than once"
+    for shard in manifest.shards:
+        if not -1 <= shard.fold < manifest.folds:  # -1 is trained on in every fold.
+            yield f"it puts {first_few(shard.cases)} in fold {shard.fold}, which does not exist"
+    for shard in manifest.all_shards:
+        if not _SHARD_PATH.fullmatch(shard.path):
+            yield f"the shard {shard.path!r} does not lie in {SHARD_FOLDER}/"
+        if not shard.cases or len(shard.shapes) != len(shard.cases):
+            yield f"it has not one shape for each case of {shard.path}"
+        if not all(0 < size <= MAX_AXIS for shape in shard.shapes for size in shape):
+            yield f"it gives an impossible shape in {shard.path}"
+    if set(manifest.test) != {id for shard in manifest.test_shards for id in shard.cases}:
+        yield "its test cases are not those of its test shards"
+    if manifest.all_shards and manifest.plan is None:
+        yield "it has shards and no plan"

@@ -1,5 +1,6 @@
 """`plan.json`: what decides the stored voxels, and what is suggested for training."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import msgspec
@@ -9,6 +10,8 @@ from prep.storage import Storage, check_version, read_json
 
 PLAN_FILE = "plan.json"
 FORMAT_VERSION = 1
+# Some scanners fill the corners with -3,024. Anything lower can only be padding.
+LOWEST_HOUNSFIELD = -3100
 
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -98,7 +101,8 @@ class Intensities(StrictStruct, frozen=True):
     @property
     def look_like_ct(self) -> bool:
         """Fat and air are well below zero, which in MRI and PET nothing is."""
-        return -3100 <= self.low <= -50 and self.median <= 400 and -100 <= self.high <= 4000
+        is_dark = LOWEST_HOUNSFIELD <= self.low <= -50
+        return is_dark and self.median <= 400 and -100 <= self.high <= 4000
 
 
 class Cohort(StrictStruct, frozen=True):
@@ -136,6 +140,17 @@ class Plan(StrictStruct, frozen=True):
             (c.normalisation, c.window if c.normalisation == "ct" else None) for c in self.channels
         ]
         return msgspec.json.encode([self.spacing_mm, channels, self.label_values])
+
+
+def merged_by_regions(labels: Sequence[Label], regions: Mapping[str, Sequence[int]]) -> list[str]:
+    """A sentence for each label that lies in the same regions as one before it."""
+    first: dict[tuple[bool, ...], Label] = {}
+    return [
+        f"the regions cannot tell {label.name} from {like.name}, so masks show it as {like.name}"
+        for label in (labels if regions else ())
+        if (like := first.setdefault(tuple(label.value in r for r in regions.values()), label))
+        is not label
+    ]
 
 
 def read_plan(storage: Storage, path: str) -> Plan:

@@ -16,7 +16,7 @@ from prep.job.options import unknown_arguments
 
 METADATA = resources.files("pipelines.dataflow") / "metadata.json"
 IMAGE_PARAMETER = "sdk_container_image"
-_LISTS = ("modality", "image_patterns", "drop_columns", "series")
+_LISTS = ("modality", "image_patterns", "drop_columns", "series", "accept", "exclude")
 _SWITCHES = ("align", "replan", "overwrite", "check_only")
 _KEYWORDS = {"input": "source", "labels_file": "labels"}
 

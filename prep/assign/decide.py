@@ -5,20 +5,34 @@ from collections.abc import Sequence
 
 import msgspec
 
+from prep.assign.agreeing import ONLY_TESTS, HistogramsOf, plan_of_agreeing
 from prep.assign.folds import FOLDS, assign_folds
+from prep.assign.review import Review
 from prep.assign.shards import Member, ShardTask, pack_shards
-from prep.audit.unlike_plan import REPLAN, cohort_drift, renamed_channels, unlike_plan
+from prep.audit.cohort import Audit, audit
+from prep.audit.kinds import ACCEPTABLE
+from prep.audit.unlike_plan import (
+    REPLAN,
+    cohort_drift,
+    labels_alike,
+    mixed_planes,
+    other_modalities,
+    renamed_channels,
+    unlike_plan,
+)
 from prep.findings import BadCase, Finding, UsageError, counted, first_few
 from prep.manifest import Manifest
 from prep.plan import Plan
-from prep.planning.derive import Histograms, derive_plan
+from prep.planning.derive import Histograms
 from prep.scans.grid import Shape
-from prep.sources.case import TEST, Description
+from prep.sources.case import TEST, Description, without_parts
 from prep.sources.splits import Splits
 from prep.structures.masks import describe_counts
 from prep.survey.cache import Surveyed
 from prep.survey.measure import CaseSummary
 from prep.voxels.preprocess import planned_shape
+
+WITHDRAWN = "the last conversion"
 
 
 class SettledEarlier(msgspec.Struct, frozen=True):
@@ -27,6 +41,8 @@ class SettledEarlier(msgspec.Struct, frozen=True):
     plan: Plan | None = None
     manifest: Manifest | None = None
     splits: Splits | None = None
+    review: Review = Review()
+    warnings: tuple[Finding, ...] = ()
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -36,6 +52,9 @@ class Decision(msgspec.Struct, frozen=True):
     fold_count: int
     tasks: tuple[ShardTask, ...]
     findings: tuple[Finding, ...]
+    audit: Audit = Audit()
+    # By case, for all that were surveyed, where its survey is cached.
+    keys: dict[str, str] = {}
 
     @property
     def members(self) -> list[Member]:
@@ -49,64 +68,81 @@ def decide(
     histograms: Histograms,
     description: Description,
     earlier_choices: SettledEarlier,
+    histograms_of: HistogramsOf = lambda _: (),
 ) -> Decision:
-    surveyed = sorted(surveyed, key=lambda one: one.case.id)
-    findings = [
-        *description.warnings,
-        *(f.of_case(one.case.id) for one in surveyed for f in one.findings),
+    surveyed, standing = sorted(surveyed, key=lambda one: one.case.id), earlier_choices.plan
+    approved, keys = earlier_choices.review.accepted, {one.case.id: one.key for one in surveyed}
+    findings = [*description.warnings, *earlier_choices.warnings] + [
+        f.of_case(one.case.id)
+        for one in surveyed
+        for f in one.findings
+        if not (one.case.id in approved and f.code in ACCEPTABLE)
     ]
-    readable = [(one, one.summary) for one in surveyed if one.summary is not None]
+    readable = [one for one in surveyed if one.summary is not None]
     if not readable:
-        return Decision(earlier_choices.plan, FOLDS, (), tuple(findings))
-    _require_numbers([summary for _, summary in readable], description)
-    plan = earlier_choices.plan or derive_plan(_not_for_testing(readable), histograms, description)
-    accepted, shapes = [], {}
-    for one, summary in readable:
+        return Decision(standing, FOLDS, (), tuple(findings), keys=keys)
+    _require_numbers([one.summary for one in readable if one.summary], description)
+    audited = audit(
+        readable, description, approved, planned=standing.label_values if standing else ()
+    )
+    rejected = frozenset(id for id, finding in audited.findings.items() if finding.rejects)
+    plan = standing or plan_of_agreeing(
+        readable, audited.odd, rejected, histograms, histograms_of, description
+    )
+    admitted, shapes = [], {}
+    for one in readable:
+        id, summary, odd = one.case.id, one.summary, audited.findings.get(one.case.id)
+        assert summary is not None
         try:
-            shapes[one.case.id] = _admit(summary, plan)
+            if id not in rejected:
+                shapes[id] = _admit(summary, plan)
+                admitted.append(one)
         except BadCase as error:
-            findings.append(
-                msgspec.structs.replace(error.finding, case=one.case.id, file=one.case.images[0])
-            )
-            continue
-        accepted.append((one, summary))
-        findings += [
-            f.of_case(one.case.id)
-            for f in unlike_plan(summary.spacing_mm, summary.intensities, plan)
-        ]
-    if not accepted:
-        return Decision(plan, FOLDS, (), tuple(findings))
-    summaries = _not_for_testing(accepted)
-    findings += _unused_labels(summaries, plan)
-    if earlier_choices.plan:
-        findings += cohort_drift(summaries, plan) + renamed_channels(description, plan)
+            odd = msgspec.structs.replace(error.finding, case=id, file=one.case.images[0])
+        if odd:
+            findings.append(without_parts(odd, one.case.hidden))
+        elif id not in approved and id not in audited.odd:
+            findings += [
+                f.of_case(id) for f in unlike_plan(summary.spacing_mm, summary.intensities, plan)
+            ]
+    if not admitted:
+        return Decision(plan, FOLDS, (), tuple(findings), audited, keys)
+    findings += _of_cohort(admitted, audited, plan, description, is_standing=standing is not None)
     last = earlier_choices.manifest
     folds, fold_count, warnings = assign_folds(
-        [one for one, _ in accepted],
+        admitted,
         earlier_choices.splits,
         last.folds_by_case if last else {},
         last.folds if last else None,
     )
     findings += warnings + _absent(surveyed, earlier_choices)
     members = [
-        Member(one, folds[one.case.id], shapes[one.case.id], len(plan.channels))
-        for one, _ in accepted
+        Member(one, folds[one.case.id], shapes[one.case.id], len(plan.channels)) for one in admitted
     ]
-    return Decision(
-        plan,
-        fold_count,
-        tuple(pack_shards(members, plan, last.all_shards if last else ())),
-        tuple(findings),
-    )
+    tasks = pack_shards(members, plan, last.all_shards if last else ())
+    return Decision(plan, fold_count, tuple(tasks), tuple(findings), audited, keys)
 
 
-def _not_for_testing(cases: Sequence[tuple[Surveyed, CaseSummary]]) -> list[CaseSummary]:
-    if summaries := [summary for one, summary in cases if one.case.fold != TEST]:
-        return summaries
-    raise UsageError(
-        "every usable case is a test case, which leaves none to plan from or train on. To score a "
-        "model on them, use python -m train predict, then evaluate."
-    )
+def _of_cohort(
+    admitted: Sequence[Surveyed],
+    audited: Audit,
+    plan: Plan,
+    description: Description,
+    *,
+    is_standing: bool,
+) -> list[Finding]:
+    summaries = {
+        one.case.id: one.summary for one in admitted if one.summary and one.case.fold != TEST
+    }
+    if not summaries:
+        raise UsageError(ONLY_TESTS)
+    every = list(summaries.values())
+    agreeing = [summary for id, summary in summaries.items() if id not in audited.odd] or every
+    findings = _unused_labels(every, plan) + mixed_planes(agreeing, plan) + labels_alike(plan)
+    if is_standing:
+        findings += cohort_drift(agreeing, plan) + renamed_channels(description, plan)
+        findings += other_modalities(description, plan)
+    return findings
 
 
 def _require_numbers(summaries: Sequence[CaseSummary], description: Description) -> None:
@@ -151,12 +187,10 @@ def _unused_labels(summaries: list[CaseSummary], plan: Plan) -> list[Finding]:
 
 def _absent(surveyed: Sequence[Surveyed], earlier_choices: SettledEarlier) -> list[Finding]:
     """Cases that the splits or the last conversion know, and SOURCE does not."""
-    listed = {one.case.id for one in surveyed}
+    listed = {one.case.id for one in surveyed} | earlier_choices.review.excluded
     known = {
         "--splits": earlier_choices.splits.folds if earlier_choices.splits else (),
-        "the last conversion": earlier_choices.manifest.case_ids
-        if earlier_choices.manifest
-        else (),
+        WITHDRAWN: earlier_choices.manifest.case_ids if earlier_choices.manifest else (),
     }
     return [
         Finding(

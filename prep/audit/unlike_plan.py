@@ -5,10 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from prep.findings import Finding, UsageError, first_few, sizes_text
-from prep.plan import Intensities, Plan
-from prep.planning.derive import choose_spacing, declared_modality, is_ct, is_left_alone
+from prep.plan import Intensities, Plan, merged_by_regions
+from prep.planning.derive import (
+    AXES,
+    choose_spacing,
+    declared_modality,
+    is_ct,
+    is_left_alone,
+    thick_axes,
+)
 from prep.scans.grid import Spacing
-from prep.sources.case import Description
+from prep.sources.case import Description, Labels
 from prep.survey.measure import CaseSummary
 
 REPLAN = "Pass --replan to derive a new plan; that rewrites every shard and keeps the folds."
@@ -82,6 +89,55 @@ def cohort_drift(summaries: Sequence[CaseSummary], plan: Plan) -> list[Finding]:
         f"{sizes_text(plan.spacing_mm)} mm"
     )
     return [Finding("plan-fit", cause, REPLAN)]
+
+
+def mixed_planes(summaries: Sequence[CaseSummary], plan: Plan) -> list[Finding]:
+    counts = thick_axes(summaries)
+    if np.count_nonzero(10 * counts > len(summaries)) < 2:
+        return []
+    planes = ", ".join(
+        f"{count:,} along {axis}" for count, axis in zip(counts, AXES, strict=True) if count
+    )
+    cause = (
+        f"the cases' thick slices lie in different planes, {planes}, so no one spacing suits them "
+        f"all; the plan has {sizes_text(plan.spacing_mm)} mm"
+    )
+    return [Finding("mixed-planes", cause, "Convert each plane on its own, or edit spacing_mm.")]
+
+
+def labels_alike(plan: Plan) -> list[Finding]:
+    labels = [one for one in plan.labels if one.value != plan.suggested.ignore_label]
+    remedy = "Add a region that holds only one of the two, if they are to be told apart."
+    return [
+        Finding("labels-alike", cause, remedy)
+        for cause in merged_by_regions(labels, plan.suggested.regions)
+    ]
+
+
+def labels_unlike(labels: Labels, plan: Plan) -> str:
+    """How declared labels differ from a plan's, in words; empty if they do not."""
+    names = {label.value: label.name for label in plan.labels}
+    changes = [
+        f"{value} is declared as {labels.names.get(value, 'no label')} and planned as {name}"
+        for value, name in names.items()
+        if value and labels.names.get(value) != name
+    ]
+    if labels.regions != plan.suggested.regions:
+        changes.append("the declared regions are not the plan's")
+    return first_few(changes)
+
+
+def other_modalities(description: Description, plan: Plan) -> list[Finding]:
+    """Those that would be normalised as the plan's are. `check_declared` refuses the others."""
+    return [
+        Finding(
+            "plan-fit", f"channel {index} is declared as {given}, and the plan has {own}", REPLAN
+        )
+        for index, channel in enumerate(plan.channels)
+        if (given := declared_modality(description, index))
+        and (own := channel.modality)
+        and given.lower() != own.lower()
+    ]
 
 
 def renamed_channels(description: Description, plan: Plan) -> list[Finding]:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import msgspec
 
 from prep.assign.decide import Decision, SettledEarlier
+from prep.audit.kinds import worst_first
 from prep.findings import Finding, UsageError, first_few
-from prep.job.settings import Job
+from prep.job.settings import Job, labels_digest
 from prep.manifest import (
     MANIFEST_FILE,
     PARTLY_LABELLED_VERSION,
@@ -23,7 +24,7 @@ from prep.report.text import FINDINGS_FILE, findings_csv
 from prep.sources.case import TEST, Description
 from prep.sources.spec import spec_text
 from prep.storage import json_text
-from prep.survey.cache import read_cached
+from prep.survey.cache import mark_in_use, read_cached
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -40,6 +41,7 @@ class Result(msgspec.Struct, frozen=True):
     counters: dict[str, int] = {}
     # How many of `cases` are in the test set.
     test_cases: int = 0
+    excluded: tuple[str, ...] = ()
 
 
 def finish(
@@ -54,9 +56,7 @@ def finish(
         job.storage,
         sorted((shard for shard, _ in done), key=lambda shard: shard.path),
     )
-    findings = sorted(
-        [*decision.findings, *_erased(shards)], key=lambda f: (not f.rejects, f.code, f.case, f)
-    )
+    findings = sorted([*decision.findings, *_erased(shards)], key=worst_first)
     rejections = sorted(
         (finding for finding in findings if finding.rejects), key=lambda finding: finding.case
     )
@@ -64,15 +64,18 @@ def finish(
     def path(name: str) -> str:
         return os.path.join(job.output, name)
 
-    def thumbnail(key: str) -> bytes:
-        survey = read_cached(storage, job.output, key)
+    def thumbnail(case: str) -> bytes:
+        key = decision.keys.get(case)
+        survey = read_cached(storage, job.output, key) if key else None
         return survey.thumbnail if survey else b""
 
     outputs = job.claim_outputs()
     outputs.write(path(FINDINGS_FILE), findings_csv(findings))
     outputs.write(
         path(REPORT_FILE),
-        render_report(decision, findings, description, thumbnail, converted=not job.check_only),
+        render_report(
+            decision, findings, description, thumbnail, earlier.review, converted=not job.check_only
+        ),
     )
     if decision.plan is not None and decision.tasks and (plan_path := job.plan_output):
         outputs.write(plan_path, json_text(decision.plan))
@@ -100,7 +103,11 @@ def finish(
             tuple(sorted(id for shard in tests for id in shard.cases)),
             tests,
             spec_text(description.spec),
+            tuple(sorted(earlier.review.accepted)),
+            {id: folds.get(id) for id in sorted(earlier.review.excluded)},
+            labels_digest(description),
         )
+        mark_in_use(storage, job.output, decision.keys.values())
         outputs.write(path(MANIFEST_FILE), json_text(manifest))
     return Result(
         cases=sum(len(task.members) for task in decision.tasks),
@@ -112,6 +119,7 @@ def finish(
         plan_is_new=earlier.plan is None,
         report=path(REPORT_FILE),
         test_cases=sum(member.fold == TEST for member in decision.members),
+        excluded=tuple(sorted(earlier.review.excluded)),
     )
 
 

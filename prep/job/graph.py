@@ -183,7 +183,14 @@ class _Decide(_Step):
         description: Description,
         earlier: SettledEarlier,
     ) -> Iterator[Any]:
-        decision = decide(list(map(pickle.loads, surveyed)), totals, description, earlier)
+        job, settings = self.job, self.job.survey_settings(description)
+        decision = decide(
+            list(map(pickle.loads, surveyed)),
+            totals,
+            description,
+            earlier,
+            lambda one: cached_survey(job.storage, job.output, one.case, settings)[1].histograms,
+        )
         counts["cases"] = sum(len(task.members) for task in decision.tasks)
         counts.update(f"rejected/{one.code}" for one in decision.findings if one.rejects)
         yield beam.pvalue.TaggedOutput("decision", decision)

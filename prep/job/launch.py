@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from prep.assign.review import review_of
 from prep.console import IF_ABSENT
 from prep.findings import UsageError, counted
 from prep.job.buckets import storage_with_buckets
@@ -41,6 +42,8 @@ def convert(
     structures: Path | None = None,
     if_absent: str = "unlabelled",
     series: str | Sequence[str] = (),
+    accept: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
     overwrite: bool = False,
     check_only: bool = False,
     beam_arguments: Sequence[str] = (),
@@ -80,6 +83,7 @@ def convert(
         align=align,
         check_only=check_only,
         overwrite=overwrite,
+        review=review_of(accept, exclude),
         structures_file=None if structures is None else os.fspath(structures),
     )
     if isinstance(source, str | os.PathLike):

@@ -7,9 +7,11 @@ from contextlib import nullcontext, suppress
 import msgspec
 
 from prep.assign.decide import SettledEarlier
-from prep.audit.unlike_plan import check_declared
-from prep.findings import UsageError
+from prep.assign.review import Review
+from prep.audit.unlike_plan import REPLAN, check_declared, labels_unlike
+from prep.findings import Finding, UsageError
 from prep.manifest import MANIFEST_FILE, Manifest, read_manifest
+from prep.outputs.receipts import digest_of
 from prep.outputs.rule import Outputs
 from prep.plan import PLAN_FILE, Plan, read_plan
 from prep.planning.derive import is_ct
@@ -40,6 +42,7 @@ class Job(msgspec.Struct, frozen=True):
     align: bool
     check_only: bool
     overwrite: bool = False
+    review: Review = Review()
     # As the user gave it, if it is a file. `listing` has what it says.
     structures_file: str | None = None
     # Where a job on a cluster leaves its result for a launcher that waits.
@@ -81,13 +84,18 @@ class Job(msgspec.Struct, frozen=True):
             planned={label.value: label.name for label in plan.labels} if plan else {},
             most_unread=most_unread,
         )
-        last = None if options.structures or self.replan else self._last_manifest()
-        if last and last.structures:
+        last = self._last_manifest()
+        if last and last.structures and not (options.structures or self.replan):
             raise UsageError(
                 f"{self.output} was converted with --structures {shlex.quote(last.structures)}. "
                 "Give that again, or pass --replan to convert without it."
             )
         source = list_source(self.storage, self.source, options)
+        self.review.require_among([case.id for case in source.cases])
+        excluded = self.review.after(last).excluded
+        source = source.with_cases([case for case in source.cases if case.id not in excluded])
+        if not source.cases:
+            raise UsageError("every case is excluded. --accept takes one back.")
         return source.described(modalities=self.modalities or source.description.modalities)
 
     def _standing_plan_file(self) -> str | None:
@@ -106,16 +114,41 @@ class Job(msgspec.Struct, frozen=True):
 
     def read_earlier_choices(self, description: Description) -> SettledEarlier:
         storage, plan = self.storage, self._standing_plan()
+        last = self._last_manifest()
         if plan is not None:
             check_declared(description, plan)
         return SettledEarlier(
             plan,
-            self._last_manifest(),
+            last,
             read_splits(storage, self.splits_file) if self.splits_file else None,
+            self.review.after(last),
+            self._unapplied_labels(description, plan, last) if plan else (),
         )
+
+    def _unapplied_labels(
+        self, description: Description, plan: Plan, last: Manifest | None
+    ) -> tuple[Finding, ...]:
+        """If the declaration is as it was last time, the plan was edited, and the plan wins."""
+        labels, before = description.labels, last.labels_digest if last else None
+        is_found = description.names and not (description.spec or self.labels_file)
+        if not labels or is_found or before == labels_digest(description):
+            return ()
+        if not (changes := labels_unlike(labels, plan)):
+            return ()
+        if before is not None and not self.plan_file:
+            raise UsageError(
+                f"the labels have changed: {changes}. Edit plan.json to match. Otherwise: {REPLAN}"
+            )
+        return (Finding("plan-fit", f"the plan's labels are used, though {changes}", REPLAN),)
 
     def survey_settings(self, description: Description) -> SurveySettings:
         labels = tuple(description.labels.names) if description.labels else None
         # An array has no header of its own, so a smaller label is a mistake and not a crop.
         pads = not self.source.endswith(SPOOL_TABLE)
-        return SurveySettings(self.align, labels, any(map(is_ct, description.modalities)), pads)
+        ignore = description.labels.ignore if description.labels else None
+        declares_ct = any(map(is_ct, description.modalities))
+        return SurveySettings(self.align, labels, declares_ct, pads, ignore)
+
+
+def labels_digest(description: Description) -> str:
+    return digest_of(msgspec.json.encode(description.labels))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -24,9 +24,13 @@ Histograms = Mapping[HistogramKey, np.ndarray]
 
 
 def derive_plan(
-    summaries: Sequence[CaseSummary], histograms: Histograms, description: Description
+    summaries: Sequence[CaseSummary],
+    histograms: Histograms,
+    description: Description,
+    more_values: Iterable[int] = (),
 ) -> Plan:
-    count = _channel_count(summaries, description)
+    """`more_values` become labels beside those in `summaries`, unless labels are declared."""
+    count = channel_count(summaries, description)
     summaries = [summary for summary in summaries if len(summary.intensities) == count]
     reasons: dict[str, str] = {}
     spacing, reasons["spacing"] = choose_spacing(summaries)
@@ -48,7 +52,7 @@ def derive_plan(
             index, summaries, histograms, description
         )
         channels.append(channel)
-    labels, reasons["labels"] = _choose_labels(summaries, description)
+    labels, reasons["labels"] = _choose_labels(summaries, description, more_values)
     suggested = _suggest(cohort, spacing, summaries, labels, description, reasons)
     return Plan(FORMAT_VERSION, spacing, tuple(channels), labels, suggested, cohort, reasons)
 
@@ -67,11 +71,30 @@ def declared_modality(description: Description, index: int) -> str | None:
     return modalities[min(index, len(modalities) - 1)] if modalities else None
 
 
+def takes_as_ct(description: Description, index: int, share_like_ct: float) -> bool:
+    modality = declared_modality(description, index)
+    return is_ct(modality) if modality else share_like_ct > 0.5
+
+
+def thick_axes(summaries: Sequence[CaseSummary]) -> np.ndarray:
+    """For each axis, the number of cases whose thick slices are stacked along it."""
+    spacings = np.array([summary.spacing_mm for summary in summaries])
+    is_thick = spacings.max(axis=1) > 2 * np.median(spacings, axis=1)
+    return np.bincount(spacings.argmax(axis=1)[is_thick], minlength=3)
+
+
 def choose_spacing(summaries: Sequence[CaseSummary]) -> tuple[Spacing, str]:
     spacings = np.array([summary.spacing_mm for summary in summaries])
     target = np.median(spacings, axis=0)
     shape = np.median([summary.cropped_shape for summary in summaries], axis=0)
     reason = f"The median of {counted(len(summaries), 'case')}."
+    growth = np.median(spacings.prod(axis=1)) / target.prod()
+    if growth > 2 and np.count_nonzero(thick_axes(summaries)) > 1:
+        return as_spacing(target * np.cbrt(growth)), (
+            f"The thick slices of {counted(len(summaries), 'case')} lie in different planes, so "
+            f"the median, {sizes_text(target.tolist())} mm, would multiply the voxels by "
+            f"{growth:.2g}. It is coarsened until the typical case keeps its number of voxels."
+        )
     axis = int(target.argmax())
     fine = np.delete(target, axis).max()
     if target[axis] > ANISOTROPY * fine and ANISOTROPY * shape[axis] < np.delete(shape, axis).min():
@@ -83,7 +106,7 @@ def choose_spacing(summaries: Sequence[CaseSummary]) -> tuple[Spacing, str]:
     return as_spacing(target), reason
 
 
-def _channel_count(summaries: Sequence[CaseSummary], description: Description) -> int:
+def channel_count(summaries: Sequence[CaseSummary], description: Description) -> int:
     counts = Counter(len(summary.intensities) for summary in summaries)
     declared = len(description.modalities)
     if declared > 1 and declared not in counts:
@@ -102,7 +125,7 @@ def _choose_channel(
     count = len(summaries[0].intensities)
     modality = declared_modality(description, index)
     like_ct = sum(summary.intensities[index].look_like_ct for summary in summaries)
-    ct = is_ct(modality) if modality else 2 * like_ct > len(summaries)
+    ct = takes_as_ct(description, index, like_ct / len(summaries))
     inferred = (
         f"Inferred {'to be' if ct else 'not to be'} CT, as {like_ct} of {len(summaries)} cases "
         "look like Hounsfield units"
@@ -131,13 +154,13 @@ def _choose_channel(
 
 
 def _choose_labels(
-    summaries: Sequence[CaseSummary], description: Description
+    summaries: Sequence[CaseSummary], description: Description, more_values: Iterable[int]
 ) -> tuple[tuple[Label, ...], str]:
     if description.labels:
         reason = "The structures in the annotations." if description.names else "As declared."
         declared = tuple(Label(*entry) for entry in description.labels.names.items())
         return declared, "As --structures says." if description.spec else reason
-    values = sorted({label.value for summary in summaries for label in summary.labels})
+    values = sorted({*more_values, *(label.value for one in summaries for label in one.labels)})
     if len(values) >= MAX_LABELS:
         raise UsageError(
             f"the masks hold {len(values)} distinct values in all, over the limit of {MAX_LABELS} "

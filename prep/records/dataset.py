@@ -17,7 +17,7 @@ from prep.records.shard import sha256_of
 from prep.records.tfrecord import DamagedShard, read_records
 from prep.scans.write import nifti_bytes, nifti_image
 from prep.storage import Storage
-from prep.survey.cache import CACHE_FOLDER
+from prep.survey.cache import CACHE_FOLDER, delete_unused
 
 _SHARD_NAME = re.compile(r"(fold\d+|train|test)-[0-9a-f]{24}\.tfrecord\.gz")
 
@@ -104,7 +104,7 @@ def extract(storage: Storage, data: str, case_id: str, output: str, overwrite: b
 
 
 def prune(storage: Storage, data: str) -> tuple[int, int]:
-    """Deletes the shards that the manifest does not name. Returns their count and bytes."""
+    """Deletes the shards and surveys that are out of use. Returns the shards' count and bytes."""
     read_manifest(storage, data)  # Before the lock, which would create the folder.
     with locked_data(storage, data):
         named = {shard.path for shard in read_manifest(storage, data).all_shards}
@@ -116,4 +116,5 @@ def prune(storage: Storage, data: str) -> tuple[int, int]:
         size = sum(stat.size for stat in map(storage.stat, stale) if stat)
         for path in stale:
             storage.delete(path)
+        delete_unused(storage, data)
     return len(stale), size

@@ -2,12 +2,14 @@
 
 import base64
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from prep.assign.decide import Decision
+from prep.assign.review import Review
 from prep.assign.shards import Member
-from prep.audit.outliers import UNUSUAL, oddness
+from prep.audit.kinds import ACCEPTABLE
 from prep.findings import Finding, sizes_text
 from prep.pictures import colour
 from prep.plan import Plan
@@ -19,7 +21,7 @@ from prep.survey.measure import CaseSummary
 
 REPORT_FILE = "report.html"
 _ROWS_PER_KIND = 200
-_THUMBNAILS = 96
+_THUMBNAILS, _PICTURES_PER_KIND = 96, 24
 
 
 @dataclass(frozen=True)
@@ -50,20 +52,39 @@ def render_report(
     findings: Sequence[Finding],
     description: Description,
     thumbnail_of: Callable[[str], bytes],
+    review: Review,
     *,
     converted: bool,
 ) -> bytes:
+    """`findings` come worst first. `thumbnail_of` takes a case's id."""
+
+    @cache
+    def picture(case: str) -> str:
+        return base64.b64encode(thumbnail_of(case)).decode()
+
+    oddness = decision.audit.oddness
     members, plan = decision.members, decision.plan
     kinds = defaultdict(list)
     for finding in findings:
         kinds[finding.rejects, finding.code].append(finding)
+    warned = {finding.case for finding in findings if finding.code in ACCEPTABLE}
     context: dict[str, object] = {
         "converted": converted,
         "description": description,
         "usable": len(members),
         "rejected": len({finding.case for finding in findings if finding.rejects}),
         "warnings": sum(not finding.rejects for finding in findings),
-        "kinds": list(kinds.values()),
+        "kinds": [sorted(kind, key=lambda f: -oddness.get(f.case, 0)) for kind in kinds.values()],
+        "picture": picture,
+        "pictures_per_kind": _PICTURES_PER_KIND,
+        "acceptable": ACCEPTABLE,
+        "typical": min(
+            (m.id for m in members if m.id not in warned),
+            key=lambda id: oddness.get(id, 0),
+            default=None,
+        ),
+        "odd": len(decision.audit.odd),
+        "review": review,
         "rows_per_kind": _ROWS_PER_KIND,
         "findings_file": FINDINGS_FILE,
         "plan": plan,
@@ -75,7 +96,7 @@ def render_report(
             "legend": [(label, colour(label.value)) for label in plan.labels[1:]],
             "folds": _fold_balance(members, summaries, decision.fold_count),
             "plan_rows": plan_rows(plan),
-            "thumbnails": _thumbnails(members, summaries, findings, plan, thumbnail_of),
+            "thumbnails": _thumbnails(members, summaries, findings, oddness, picture),
         }
     return html_text("prep.report", "report.html.jinja", context)
 
@@ -138,22 +159,22 @@ def _thumbnails(
     members: list[Member],
     summaries: list[CaseSummary],
     findings: Sequence[Finding],
-    plan: Plan,
-    thumbnail_of: Callable[[str], bytes],
+    oddness: Mapping[str, float],
+    picture: Callable[[str], str],
 ) -> list[Thumbnail]:
     # A warning that most cases share says nothing about which to look at.
     frequency = Counter(finding.code for finding in findings)
-    warned = {f.case: f.code for f in findings if frequency[f.code] <= _THUMBNAILS // 4}
+    warned = {f.case: f.code for f in reversed(findings) if frequency[f.code] <= _THUMBNAILS // 4}
     ranked = sorted(
-        zip(members, summaries, oddness(summaries, plan), strict=True),
-        key=lambda row: (row[0].id not in warned, -row[2][0]),
+        zip(members, summaries, strict=True),
+        key=lambda row: (row[0].id not in warned, -oddness.get(row[0].id, 0)),
     )
     return [
         Thumbnail(
             member.id,
-            ", ".join(filter(None, [warned.get(member.id), why if distance > UNUSUAL else ""])),
+            warned.get(member.id, ""),
             f"{sizes_text(summary.shape)} at {sizes_text(summary.spacing_mm)} mm",
-            base64.b64encode(thumbnail_of(member.surveyed.key)).decode(),
+            picture(member.id),
         )
-        for member, summary, (distance, why) in ranked[:_THUMBNAILS]
+        for member, summary in ranked[:_THUMBNAILS]
     ]

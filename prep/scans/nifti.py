@@ -146,6 +146,19 @@ def _qform(header: Any, path: str) -> np.ndarray:
     return np.asarray(header.get_qform())
 
 
+def _unlike_pixdim(grid: Grid, pixdim_mm: np.ndarray, path: str) -> tuple[Finding, ...]:
+    # Under gantry tilt, some writers give the distance between planes and others the step.
+    if np.allclose(grid.spacing_mm, pixdim_mm, rtol=0.02 if grid.shear_degrees < 1 else 0.2):
+        return ()
+    cause = (
+        f"the sform gives a spacing of {sizes_text(grid.spacing_mm)} mm, and pixdim "
+        f"{sizes_text(pixdim_mm.tolist())} mm; the sform is used"
+    )
+    return (
+        Finding("forms-disagree", cause, "Find out which is right, and write it to both.", path),
+    )
+
+
 def _nifti_grid(header: Any, shape: Shape, path: str) -> tuple[Grid, tuple[Finding, ...]]:
     scale = _MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
 
@@ -165,7 +178,7 @@ def _nifti_grid(header: Any, shape: Shape, path: str) -> tuple[Grid, tuple[Findi
     grid = in_mm(header.get_sform())
     _check_pixdim(header, path)
     if not has_qform:
-        return grid, ()
+        return grid, _unlike_pixdim(grid, np.abs(header["pixdim"][1:4]) * scale, path)
     remedy = "Find out which form is right, and write it to both."
     try:
         other = in_mm(_qform(header, path))

@@ -1,6 +1,8 @@
 """Surveys are kept under the output folder by path, size and time, so none is made twice."""
 
 import os
+import re
+from collections.abc import Iterable
 
 import msgspec
 import xxhash
@@ -16,7 +18,9 @@ from prep.survey.measure import CaseSummary, Survey, SurveySettings, survey_case
 
 CACHE_FOLDER = "surveys"
 # Raise this whenever the same files would give another survey.
-_VERSION = 3
+_VERSION = 4
+_KEY = re.compile("[0-9a-f]{32}")
+_IN_USE_FILE = "in-use"
 
 
 class Surveyed(msgspec.Struct, frozen=True):
@@ -74,6 +78,21 @@ def cached_survey(
         os.path.join(output, CACHE_FOLDER, key), msgspec.msgpack.encode(survey), durable=False
     )
     return key, survey, size
+
+
+def mark_in_use(storage: Storage, output: str, keys: Iterable[str]) -> None:
+    content = "\n".join(sorted(keys)).encode()
+    storage.write(os.path.join(output, CACHE_FOLDER, _IN_USE_FILE), content, durable=False)
+
+
+def delete_unused(storage: Storage, output: str) -> None:
+    """The surveys, and so the thumbnails, of files that were changed or withdrawn."""
+    folder = os.path.join(output, CACHE_FOLDER)
+    marks = os.path.join(folder, _IN_USE_FILE)
+    used = set(storage.read(marks).split()) if storage.is_file(marks) else set()
+    for name in filter(_KEY.fullmatch, storage.list(folder).files):
+        if name.encode() not in used:
+            storage.delete(os.path.join(folder, name))
 
 
 def _confirmed_survey(case: Case, settings: SurveySettings) -> Survey:

@@ -1,15 +1,16 @@
 """Intensity statistics that merge exactly, in any order, in fixed memory.
 
-A histogram has a bin for each float16 value: exact for whole Hounsfield units up to 2,048, and
-as fine, relatively, for any other scale.
+A histogram has a bin for each float32 value with ten bits of fraction: exact for whole Hounsfield
+units up to 2,048, and as fine, relatively, for any other scale.
 """
 
 import msgspec
 import numpy as np
 
-from prep.plan import Intensities, IntensityWindow
+from prep.plan import LOWEST_HOUNSFIELD, Intensities, IntensityWindow
 
-BINS = 1 << 16
+_DROPPED_BITS = 13
+BINS = 1 << (32 - _DROPPED_BITS)
 # Every case gets this much weight, so that a large organ does not outvote a small one.
 _CASE_WEIGHT = 1 << 24
 _SAMPLE_VOXELS = 1 << 15
@@ -19,26 +20,32 @@ HistogramKey = tuple[int, int, bool]
 
 
 class Histogram(msgspec.Struct, frozen=True):
-    """One case's occupied bins (uint16) and their weights (uint32)."""
+    """One case's occupied bins and their weights, as uint32."""
 
     bins: bytes
     weights: bytes
 
     def add_to(self, total: np.ndarray) -> None:
-        total[np.frombuffer(self.bins, "<u2")] += np.frombuffer(self.weights, "<u4")
+        total[np.frombuffer(self.bins, "<u4")] += np.frombuffer(self.weights, "<u4")
+
+    def take_from(self, total: np.ndarray) -> None:
+        total[np.frombuffer(self.bins, "<u4")] -= np.frombuffer(self.weights, "<u4")
 
 
 def histogram_of(values: np.ndarray) -> Histogram:
     values = values[:: values.size // (1 << 22) + 1]
-    counts = np.bincount(np.clip(values, -65504, 65504).astype(np.float16).view(np.uint16))
-    bins = np.flatnonzero(counts)
-    weights = np.rint(counts[bins] * (_CASE_WEIGHT / values.size))
-    return Histogram(bins.astype("<u2").tobytes(), weights.astype("<u4").tobytes())
+    bits = np.clip(values.astype(np.float32, copy=False), -1e29, 1e29).view(np.uint32)
+    bits += (bits >> _DROPPED_BITS & 1) + (
+        (1 << _DROPPED_BITS - 1) - 1
+    )  # To nearest, ties to even.
+    bins, counts = np.unique(bits >> _DROPPED_BITS, return_counts=True)
+    weights = np.rint(counts * (_CASE_WEIGHT / values.size))
+    return Histogram(bins.astype("<u4").tobytes(), weights.astype("<u4").tobytes())
 
 
 def window_of(total: np.ndarray) -> IntensityWindow:
     bins = np.flatnonzero(total)
-    values = bins.astype(np.uint16).view(np.float16).astype(np.float64)
+    values = (bins.astype(np.uint32) << _DROPPED_BITS).view(np.float32).astype(np.float64)
     shares = total[bins] / total.sum()
     low, high = np.quantile(values, [0.005, 0.995], weights=shares, method="inverted_cdf")
     mean = float(np.sum(values * shares))
@@ -53,7 +60,15 @@ def sample_of(channel: np.ndarray) -> np.ndarray:
 
 
 def intensities_of(channel: np.ndarray) -> Intensities:
+    """Of CT, without what a scanner writes outside its field of view."""
     ordered = np.sort(sample_of(channel))
+    inside = ordered[np.searchsorted(ordered, LOWEST_HOUNSFIELD) :]
+    if 0 < inside.size < ordered.size and (found := _percentiles(inside)).look_like_ct:
+        return found
+    return _percentiles(ordered)
+
+
+def _percentiles(ordered: np.ndarray) -> Intensities:
     return Intensities(
         *(rounded(ordered[int(q * (ordered.size - 1))]) for q in (0.005, 0.5, 0.995))
     )

@@ -1,5 +1,7 @@
 """Reads one case once, checks it, and keeps the few numbers that planning and the report need."""
 
+from collections.abc import Iterator, Sequence
+
 import msgspec
 import numpy as np
 import xxhash
@@ -8,8 +10,8 @@ from prep import machine
 from prep.findings import BadCase, Finding, counted
 from prep.loading.load import LoadedCase, faults_as_bad_case, open_case
 from prep.pictures import case_thumbnail
-from prep.plan import Intensities
-from prep.scans.grid import Shape, Spacing
+from prep.plan import LOWEST_HOUNSFIELD, Intensities
+from prep.scans.grid import Box, Grid, Shape, Spacing
 from prep.sources.case import Case
 from prep.structures.masks import Mask
 from prep.survey.intensities import (
@@ -19,7 +21,10 @@ from prep.survey.intensities import (
     intensities_of,
     sample_of,
 )
+from prep.survey.suspects import channel_findings, require_unswapped
 from prep.voxels.resample import class_boxes
+
+_BRIGHTNESS_VOXELS = 1 << 12
 
 
 class SurveySettings(msgspec.Struct, frozen=True):
@@ -29,6 +34,7 @@ class SurveySettings(msgspec.Struct, frozen=True):
     labels: tuple[int, ...] | None = None
     declares_ct: bool = False
     pads: bool = True
+    ignore: int | None = None
 
 
 class LabelSummary(msgspec.Struct, frozen=True, array_like=True):
@@ -36,6 +42,8 @@ class LabelSummary(msgspec.Struct, frozen=True, array_like=True):
     voxels: int
     # From 0 to 1 along each RAS axis of the cropped scan.
     centre: tuple[float, float, float]
+    # Its mean in each channel, from 0 at the scan's low percentile to 1 at its high one.
+    brightness: tuple[float, ...] = ()
 
 
 class CaseSummary(msgspec.Struct, frozen=True):
@@ -52,6 +60,8 @@ class CaseSummary(msgspec.Struct, frozen=True):
     content_digest: str
     # The values in the file, if --structures has numbered them anew.
     renumbered_from: tuple[int, ...] = ()
+    # Whether it has 1 mm voxels along the world's axes, with a corner at the origin.
+    has_bare_affine: bool = False
 
 
 class Survey(msgspec.Struct, frozen=True):
@@ -71,7 +81,10 @@ def survey_case(case: Case, settings: SurveySettings) -> Survey:
                 case.inputs, case.annotations, case.choice, align=settings.align, pads=settings.pads
             )
             with machine.gate().reserve(opened.working_bytes):
-                return survey_loaded(opened.load(settings.labels), settings)
+                loaded = opened.load(settings.labels)
+                assert loaded.mask is not None
+                require_unswapped(loaded.channels, loaded.mask, opened.first.path)
+                return survey_loaded(loaded, settings)
     except BadCase as error:
         return Survey(None, (error.finding,))
 
@@ -79,8 +92,8 @@ def survey_case(case: Case, settings: SurveySettings) -> Survey:
 def survey_loaded(case: LoadedCase, settings: SurveySettings) -> Survey:
     assert case.mask is not None
     classes = case.mask.classes[case.box]
-    labels = _summarise_labels(case, case.mask)
     intensities = tuple(intensities_of(channel) for channel in case.channels)
+    labels = _summarise_labels(case, case.mask, intensities)
     image_digest, content_digest = _digests(case, case.mask)
     summary = CaseSummary(
         shape=case.grid.shape,
@@ -93,6 +106,7 @@ def survey_loaded(case: LoadedCase, settings: SurveySettings) -> Survey:
         image_digest=image_digest,
         content_digest=content_digest,
         renumbered_from=case.mask.renumbered_from,
+        has_bare_affine=_is_bare(case.grid),
     )
     findings = list(case.warnings)
     inside = int(np.count_nonzero(classes))
@@ -105,22 +119,63 @@ def survey_loaded(case: LoadedCase, settings: SurveySettings) -> Survey:
             Finding("label-outside", cause, "Check that the mask belongs to this scan.")
         )
     for index, (channel, found) in enumerate(zip(case.channels, intensities, strict=True)):
-        if found.low == found.high and channel.min() == channel.max():
-            cause = f"channel {index} is constant: every voxel is {found.low:g}"
-            findings.append(Finding("constant-image", cause, "Check the export."))
-    histograms = tuple(
-        (
-            (len(case.channels), index, inside > 0),
-            histogram_of(channel.T[classes.T != 0] if inside else sample_of(channel)),
-        )
-        for index, (channel, found) in enumerate(zip(case.channels, intensities, strict=True))
-        if settings.declares_ct or found.look_like_ct
-    )
+        findings += channel_findings(channel, index, found)
+    histograms = tuple(_histograms(case, case.mask, intensities, settings))
     thumbnail = case_thumbnail(case.channels[0], classes, case.mask.values, summary.spacing_mm)
     return Survey(summary, tuple(findings), histograms, thumbnail)
 
 
-def _summarise_labels(case: LoadedCase, mask: Mask) -> tuple[LabelSummary, ...]:
+def _histograms(
+    case: LoadedCase, mask: Mask, intensities: Sequence[Intensities], settings: SurveySettings
+) -> Iterator[tuple[HistogramKey, Histogram]]:
+    wanted = [
+        n for n, found in enumerate(intensities) if settings.declares_ct or found.look_like_ct
+    ]
+    if not wanted:
+        return
+    classes = mask.classes[case.box].T
+    foreground = classes != 0
+    if settings.ignore in mask.values:
+        foreground &= classes != mask.values.index(settings.ignore)
+    has_foreground = bool(foreground.any())
+    for index in wanted:
+        channel = case.channels[index]
+        values = channel.T[foreground] if has_foreground else sample_of(channel)
+        if intensities[index].look_like_ct and values.min() < LOWEST_HOUNSFIELD <= values.max():
+            values = values[values >= LOWEST_HOUNSFIELD]
+        yield (len(case.channels), index, has_foreground), histogram_of(values)
+
+
+def _is_bare(grid: Grid) -> bool:
+    is_unit = np.array_equal(np.abs(grid.affine[:3, :3]), np.eye(3))
+    return is_unit and not (grid.affine @ grid.corners())[:3].any(axis=0).all()
+
+
+def _brightness(
+    case: LoadedCase, mask: Mask, number: int, box: Box, intensities: Sequence[Intensities]
+) -> tuple[float, ...]:
+    """From a lattice of the label's box."""
+    step = max(1, round((mask.classes[box].size / _BRIGHTNESS_VOXELS) ** (1 / 3)))
+    within = tuple(
+        slice(max(0, side.start - crop.start), max(0, side.stop - crop.start), step)
+        for side, crop in zip(box, case.box, strict=True)
+    )
+    inside = mask.classes[case.box][within] == number
+    if not inside.any():
+        return ()
+    return tuple(
+        round(
+            (float(channel[within][inside].mean(dtype=float)) - one.low)
+            / (one.high - one.low or 1),
+            3,
+        )
+        for channel, one in zip(case.channels, intensities, strict=True)
+    )
+
+
+def _summarise_labels(
+    case: LoadedCase, mask: Mask, intensities: Sequence[Intensities]
+) -> tuple[LabelSummary, ...]:
     summaries = []
     for number, box in class_boxes(mask.classes):
         inside = mask.classes[box] == number
@@ -135,7 +190,8 @@ def _summarise_labels(case: LoadedCase, mask: Mask) -> tuple[LabelSummary, ...]:
             round(float(mean + 0.5 - crop.start) / (crop.stop - crop.start), 3)
             for mean, crop in zip(means, case.box, strict=True)
         )
-        summaries.append(LabelSummary(mask.values[number], voxels, (x, y, z)))
+        brightness = _brightness(case, mask, number, box, intensities)
+        summaries.append(LabelSummary(mask.values[number], voxels, (x, y, z), brightness))
     return tuple(summaries)
 
 

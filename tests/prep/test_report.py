@@ -1,6 +1,7 @@
 import numpy as np
 
 from prep.assign.decide import SettledEarlier, decide
+from prep.assign.review import Review
 from prep.findings import Finding
 from prep.pictures import case_thumbnail, colour, three_views
 from prep.report.page import render_report
@@ -46,7 +47,12 @@ def test_the_page_stays_small_at_50000_cases(tmp_path, page):
     decision = decide(cases, {}, Description("CSV"), SettledEarlier())
     thumbnail = case_thumbnail(*volumes(), (0, 1), (1, 1, 1))
     content = render_report(
-        decision, decision.findings, Description("CSV"), lambda _: thumbnail, converted=True
+        decision,
+        decision.findings,
+        Description("CSV"),
+        lambda _: thumbnail,
+        Review(),
+        converted=True,
     )
     (tmp_path / "report.html").write_bytes(content)
     page.goto((tmp_path / "report.html").as_uri())

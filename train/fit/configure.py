@@ -1,8 +1,10 @@
 """The config of a new run: its covariates' encoding, and every choice settled."""
 
+import sys
 from collections.abc import Callable
 
 from prep.findings import sizes_text
+from prep.plan import merged_by_regions
 from train.backend.interface import Backend
 from train.backend.memory import is_out_of_memory
 from train.backend.step import Trainer
@@ -29,6 +31,8 @@ def new_config(
 
     plan, records = supply.plan, supply.surveyed(cases_to_survey(supply.training_shapes))
     targets = targets_of(plan, requested.ignore_label, requested.regions)
+    for merged in merged_by_regions(targets.labels, targets.regions):
+        print(f"warning: {merged}. Add a region that holds only one of the two.", file=sys.stderr)
     anatomy = survey(records, targets, plan.spacing_mm)
 
     def config_of(settings: Settled) -> RunConfig:

@@ -91,11 +91,12 @@ def element_of(position: int, given: Any) -> Element:
 
 def plan_from(elements: Sequence[Element], description: Description) -> Plan:
     labels = tuple(description.labels.names) if description.labels else None
+    ignore = description.labels.ignore if description.labels else None
     summaries, totals = [], dict[HistogramKey, np.ndarray]()
     for element in elements:
         with element.named_faults():
             loaded = element.load(elements[0].channels, labels)
-        survey = survey_loaded(loaded, SurveySettings(declares_ct=True))
+        survey = survey_loaded(loaded, SurveySettings(declares_ct=True, ignore=ignore))
         assert survey.summary is not None
         summaries.append(survey.summary)
         for key, histogram in survey.histograms:

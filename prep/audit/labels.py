@@ -1,0 +1,98 @@
+"""Masks whose values, or whose structures' sides, differ from the cohort's."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from prep.audit.measures import Table
+from prep.audit.usual import range_of
+from prep.findings import Finding, counted, first_few
+
+# Shares of the cohort. A lesion that a tenth of the patients lack is no mistake.
+_RARE, _SELDOM_MISSING = 0.1, 0.07
+_SIDES = (("left of", "right of"), ("behind", "in front of"), ("below", "above"))
+_LIKE_SIZED = 2
+_LEAST_APART_MM = 3.0
+
+
+def odd_values(
+    table: Table, reference: np.ndarray, planned: Collection[int]
+) -> Iterator[tuple[int, Finding]]:
+    """For labels that nobody declared. A rare value far beyond the others rejects its case, as it
+    would become a class for all.
+    """
+    present, values = ~np.isnan(table.volume_ml), np.array(table.label_values)
+    counts = present[reference].sum(axis=0)
+    is_rare = counts <= _RARE * reference.sum()
+    for column, value in enumerate(table.label_values):
+        # Of two values that are as frequent, the lower is taken for the usual one.
+        usual = ~is_rare & (
+            (counts > counts[column]) | (counts == counts[column]) & (values < value)
+        )
+        if not usual.any():
+            continue
+        holders = present[:, column]
+        never_with = values[usual & ~present[holders].any(axis=0)]
+        is_far = value > 2 * values[usual].max() + 10
+        held = f"the mask holds {value}, as {counted(int(holders.sum()), 'mask')} in all"
+        if len(never_with) and (is_far or is_rare[column] or len(values) == 2):
+            cause = (
+                f"{held}, and none of them holds {first_few(never_with)}, so one structure may be "
+                "stored under two values"
+            )
+            remedy = (
+                f"If so, merge them with --structures, as in name={never_with[0]}+{value}. If not, "
+                "declare the labels with --labels."
+            )
+        elif is_rare[column] and (is_far or counts[column] <= max(1, reference.sum() // 20)):
+            cause = f"{held}, and it would be a class of its own"
+            remedy = "Correct the mask, or declare the labels with --labels."
+        else:
+            continue
+        rejects = bool(is_far and is_rare[column]) and value not in planned
+        finding = Finding("odd-value", cause, remedy, rejects=rejects)
+        yield from ((row, finding) for row in np.flatnonzero(holders).tolist())
+
+
+def missing_labels(table: Table, reference: np.ndarray) -> Iterator[tuple[int, Finding]]:
+    lacks = np.isnan(table.volume_ml) & table.annotated
+    expected = lacks[reference].sum(axis=0) <= _SELDOM_MISSING * table.annotated[reference].sum(
+        axis=0
+    )
+    odd = lacks & expected & (~np.isnan(table.volume_ml[reference])).any(axis=0)
+    # With many organs, many scans end before one of them. Then only an empty mask stands out.
+    if odd[reference].any(axis=1).mean() > 2 * _SELDOM_MISSING:
+        odd &= lacks.all(axis=1, keepdims=True)
+    for row in np.flatnonzero(odd.any(axis=1)).tolist():
+        names = [table.label_names[column] for column in np.flatnonzero(odd[row])]
+        cause = f"the mask lacks {first_few(names)}, which nearly all others have"
+        yield row, Finding("label-missing", cause, "Check that the annotation is complete.")
+
+
+def swapped_sides(table: Table, reference: np.ndarray) -> Iterator[tuple[int, Finding]]:
+    """Two labels of like size that always lie one way round, and here the other."""
+    sizes = [range_of(np.log(volumes[reference])) for volumes in table.volume_ml.T]
+    typical = np.array([one.middle if one else np.inf for one in sizes])
+    known = np.flatnonzero(np.isfinite(typical))
+    pairs = {
+        (min(first, second), max(first, second))
+        for first in known
+        for second in known[np.argsort(np.abs(typical[known] - typical[first]))][: _LIKE_SIZED + 1]
+        if second != first
+    }
+    for first, second in sorted(pairs):
+        apart_mm = (table.centre[:, first] - table.centre[:, second]) * table.extent_mm
+        for axis, apart in enumerate(apart_mm.T):
+            if not (usual := range_of(apart[reference])) or usual.low * usual.high <= 0:
+                continue
+            nearest = min(abs(usual.low), abs(usual.high))
+            if nearest < max(usual.width, _LEAST_APART_MM):
+                continue
+            here, elsewhere = _SIDES[axis][:: 1 if usual.middle > 0 else -1]
+            cause = (
+                f"{table.label_names[first]} lies {here} {table.label_names[second]}, and in most "
+                f"cases {elsewhere} it"
+            )
+            remedy = "Check whether the two labels are swapped, or the header mirrors the scan."
+            for row in np.flatnonzero(-np.sign(usual.middle) * apart > nearest / 2).tolist():
+                yield row, Finding("sides-swapped", cause, remedy)
