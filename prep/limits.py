@@ -12,7 +12,14 @@ MAX_LABELS = 255
 # Protobuf's 2 GiB, less room for the compressed source mask.
 MAX_RECORD_BYTES = 2_000_000_000
 MAX_ID_BYTES = 200
+MAX_LABEL_VALUE = 2**32 - 1
 MAX_FOLDS = 100_000
+MAX_LOCAL_WORKERS = 1024
+# Of a DICOM file that is deflated as a whole.
+MAX_INFLATED_BYTES = 1_000_000_000
+# Of a table, a JSON file or a list of structures.
+MAX_TEXT_BYTES = 500_000_000
+MAX_PATCH_VOXELS = 512**3
 
 
 def record_bytes(shape: Sequence[int], channels: int) -> int:

@@ -1,11 +1,12 @@
 """`plan.json`: what decides the stored voxels, and what is suggested for training."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import msgspec
 
-from prep.limits import MAX_CHANNELS, MAX_LABELS
+from prep.limits import MAX_AXIS, MAX_CHANNELS, MAX_LABEL_VALUE, MAX_LABELS, MAX_PATCH_VOXELS
 from prep.storage import Storage, check_version, read_json
 
 PLAN_FILE = "plan.json"
@@ -15,7 +16,12 @@ LOWEST_HOUNSFIELD = -3100
 
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
-VoxelCounts = tuple[Count, Count, Count]
+AxisSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_AXIS)]
+VoxelCounts = tuple[AxisSize, AxisSize, AxisSize]
+Filters = Annotated[int, msgspec.Meta(ge=1, le=2048)]
+BatchSize = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
+_Reach = Annotated[int, msgspec.Meta(ge=1, le=15)]
+_ByStage = Annotated[tuple[tuple[_Reach, _Reach, _Reach], ...], msgspec.Meta(max_length=12)]
 Normalisation = Literal["ct", "zscore", "zscore_nonzero", "none"]
 
 
@@ -49,7 +55,7 @@ class Channel(StrictStruct, frozen=True):
 class Label(StrictStruct, frozen=True):
     """A label's place in the plan's list is its class."""
 
-    value: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+    value: Annotated[int, msgspec.Meta(ge=0, le=MAX_LABEL_VALUE)]
     name: str
 
 
@@ -60,10 +66,10 @@ class Network(StrictStruct, frozen=True):
     encoder. train/model/unet.py has each kind.
     """
 
-    strides: tuple[VoxelCounts, ...]
-    kernels: tuple[VoxelCounts, ...]
-    filters: Count = 32
-    max_filters: Count = 320
+    strides: _ByStage
+    kernels: _ByStage
+    filters: Filters = 32
+    max_filters: Filters = 320
     light: bool = False
     residual: bool = False
 
@@ -84,11 +90,19 @@ class Suggested(StrictStruct, frozen=True):
     """Changing any of these invalidates no shard."""
 
     patch: VoxelCounts
-    batch_size: Count
+    batch_size: BatchSize
     network: Network
     mirror_axes: tuple[Literal[0, 1, 2], ...]
     ignore_label: int | None = None
     regions: dict[str, tuple[int, ...]] = {}
+
+    def __post_init__(self) -> None:
+        check_patch(self.patch)
+
+
+def check_patch(patch: Sequence[int]) -> None:
+    if math.prod(patch) > MAX_PATCH_VOXELS:
+        raise ValueError(f"the patch is over the limit of {MAX_PATCH_VOXELS:,} voxels")
 
 
 class Intensities(StrictStruct, frozen=True):
@@ -109,7 +123,7 @@ class Cohort(StrictStruct, frozen=True):
     """What the plan was made from, to tell when later scans are unlike it."""
 
     cases: int
-    median_shape: VoxelCounts
+    median_shape: tuple[Count, Count, Count]
     finest_spacing_mm: tuple[Positive, Positive, Positive]
     coarsest_spacing_mm: tuple[Positive, Positive, Positive]
     intensities: tuple[Intensities, ...]

@@ -15,6 +15,7 @@ import filelock
 import msgspec
 
 from prep.findings import UsageError
+from prep.limits import MAX_TEXT_BYTES
 from prep.remote import Index, Listing, Remote, Stat, require_local, scheme_of
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class Storage:
         listing = Listing([], [])
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
-                (listing.folders if entry.is_dir() else listing.files).append(entry.name)
+                (listing.folders if _is_folder(entry) else listing.files).append(entry.name)
         return listing
 
     def is_folder(self, path: str) -> bool:
@@ -133,6 +134,11 @@ class Storage:
         return self.remote if scheme_of(path) else None
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """`is_dir` raises for a link that leads to itself."""
+    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
+
+
 def _spool() -> Any:
     return tempfile.SpooledTemporaryFile(_SPOOL_BYTES)
 
@@ -174,8 +180,10 @@ def exclusive(folder: str) -> Iterator[None]:
 
 
 def read_text(storage: Storage, path: str) -> str:
-    if not storage.is_file(path):
+    if (found := storage.stat(path)) is None:
         raise UsageError(f"{path} does not exist, or is not a file. Check the path.")
+    if found.size > MAX_TEXT_BYTES:
+        raise UsageError(f"{path} is over the limit of {MAX_TEXT_BYTES:,} bytes. Check the path.")
     try:
         return storage.read(path).decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -188,6 +196,8 @@ def read_json(storage: Storage, path: str, kind: type[T]) -> T:
         return msgspec.json.decode(read_text(storage, path), type=kind, strict=False)
     except msgspec.DecodeError as error:
         raise UsageError(f"{path} cannot be used: {error}.") from None
+    except RecursionError:
+        raise UsageError(f"{path} cannot be used: its brackets are nested too deeply.") from None
 
 
 def json_text(value: object) -> bytes:

@@ -14,6 +14,7 @@ from prep.job.finish import Result
 from prep.job.options import import_beam
 from prep.job.retry import retrying
 from prep.job.settings import Job
+from prep.limits import MAX_LOCAL_WORKERS
 from prep.machine import cache_folder
 from prep.records.dataset import locked_data
 from prep.remote import absolute, scheme_of
@@ -54,6 +55,10 @@ def convert(
     Bad cases do not raise: see the result's `rejected` and `findings`. There is no result only if
     a job was submitted to Dataflow and not waited for.
     """
+    if workers is not None and workers > MAX_LOCAL_WORKERS and not _is_dataflow(beam_arguments):
+        raise UsageError(
+            f"--workers is {workers:,}, over the limit of {MAX_LOCAL_WORKERS:,} on one machine."
+        )
     if if_absent not in IF_ABSENT:
         raise UsageError(f"if_absent is {if_absent!r}. Use {' or '.join(IF_ABSENT)}.")
     table, storage = os.path.join(output, SPOOL_TABLE), storage_with_buckets(beam_arguments)

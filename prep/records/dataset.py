@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from prep.findings import UsageError, first_few
 from prep.manifest import REBUILD, SHARD_FOLDER, Manifest, Shard, read_manifest
@@ -50,7 +51,10 @@ def read_shard(storage: Storage, data: str, shard: Shard) -> Iterator[Record]:
     try:
         with storage.open(os.path.join(data, shard.path)) as file:
             for content in read_records(file):
-                record = decode_record(content)
+                try:
+                    record = decode_record(content)
+                except (DecodeError, LookupError, TypeError, ValueError, AttributeError):
+                    raise DamagedShard("a record is not one that voxshard wrote") from None
                 if record.case_id != next(expected, None):
                     raise DamagedShard(
                         f"it holds {record.case_id}, which the manifest does not put there"

@@ -12,6 +12,7 @@ from isal import igzip, isal_zlib
 COMPRESSION = "GZIP"
 _GZIP_WBITS = 31
 _STEP = 1 << 22
+_LONGEST = 1 << 31  # Protobuf's limit.
 
 
 class DamagedShard(Exception):
@@ -51,7 +52,9 @@ def read_records(file: BinaryIO) -> Iterator[bytes]:
         while length := stream.read(8):
             if stream.read(4) != _masked_crc(length):
                 raise DamagedShard("a record's length fails its CRC")
-            record = stream.read(struct.unpack("<Q", length)[0])
+            if len(length) < 8 or (size := struct.unpack("<Q", length)[0]) >= _LONGEST:
+                raise DamagedShard("a record's length is impossible")
+            record = stream.read(size)
             if stream.read(4) != _masked_crc(record):
                 raise DamagedShard("a record fails its CRC")
             yield record

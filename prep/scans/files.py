@@ -5,11 +5,12 @@ import re
 from typing import NamedTuple
 
 from prep.findings import BadCase
-from prep.remote import absolute
+from prep.remote import absolute, parents
 from prep.storage import Storage
 
 NIBABEL_SUFFIXES = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img", ".mgz", ".mgh")
-ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
+DETACHED_SUFFIXES = (".nhdr", ".mhd")
+ITK_SUFFIXES = (".nrrd", ".mha", *DETACHED_SUFFIXES)
 DICOM_SUFFIXES = (".dcm", ".ima")
 _SUFFIXES = NIBABEL_SUFFIXES + ITK_SUFFIXES + DICOM_SUFFIXES
 _ANNOTATION_SUFFIXES = (".seg.nrrd", ".seg.dcm", ".rtstruct.dcm")
@@ -28,7 +29,11 @@ _UNREAD_FORMATS = {
     "an archive": (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".mrb"),
 }
 READ_FORMATS = "NIfTI, Analyze, MGZ, NRRD, MetaImage or DICOM"
-_DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file\s*:)\s*(.+?)\s*$", re.MULTILINE)
+_DATA_FILE = re.compile(rb"(?im)^[ \t]*(?:ElementDataFile[ \t]*[=:]|data ?file[ \t]*:)[ \t]*(.*\S)")
+_METAIMAGE_END = re.compile(rb"(?im)^[ \t]*ElementDataFile[ \t]*[=:](?![ \t]*LIST\b).*\n")
+_NRRD_END = re.compile(rb"\n\r?\n")
+# Slicer writes about a kilobyte for each segment.
+_HEADER_BYTES = 1 << 20
 
 
 class Series(NamedTuple):
@@ -124,10 +129,29 @@ def members(storage: Storage, path: str | Series) -> list[str]:
     if suffix(path).startswith((".hdr", ".img")):
         spm_geometry = path[: -len(suffix(path))] + ".mat"
         return [*pair(storage, path), *filter(storage.is_file, [spm_geometry])]
-    if suffix(path) in (".mhd", ".nhdr"):
-        names = _data_files(storage, path, storage.read(path, 1 << 20))
+    if suffix(path) in ITK_SUFFIXES:
+        names = _data_files(storage, path, text_header(storage, path))
         return [path, *(absolute(name, os.path.dirname(path)) for name in names)]
     return [path]
+
+
+def text_header(storage: Storage, path: str) -> bytes:
+    """Of an NRRD or MetaImage file: all that comes before any voxels in it."""
+    start = storage.read(path, _HEADER_BYTES)
+    end = (_METAIMAGE_END if suffix(path).startswith(".mh") else _NRRD_END).search(start)
+    return start[: end.end()] if end else start
+
+
+def data_outside(storage: Storage, header: str, *roots: str) -> BadCase | None:
+    """If the header names a file that lies neither below its own folder nor below one of `roots`."""
+    allowed = {absolute(one) for one in (os.path.dirname(header), *roots)}
+    for path in members(storage, header)[1:]:
+        if allowed.isdisjoint(parents(path)):
+            cause = f"the header takes its voxels from {path}, which lies outside its folder"
+            return BadCase(
+                "bad-header", cause, "Put that file beside the header, and name it so.", header
+            )
+    return None
 
 
 def _data_files(storage: Storage, path: str, header: bytes) -> list[str]:

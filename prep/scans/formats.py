@@ -1,9 +1,11 @@
 """Opens a scan of any supported format."""
 
+import os
 from collections.abc import Sequence
 
 from prep.findings import BadCase
 from prep.scans import files
+from prep.scans.itk import open_with_itk
 from prep.scans.nifti import open_with_nibabel
 from prep.scans.scan import EXPORT_AGAIN, Scan
 from prep.storage import Storage
@@ -29,9 +31,10 @@ def open_scan(path: str | files.Series) -> Scan:
     if files.suffix(path) in files.NIBABEL_SUFFIXES:
         return open_with_nibabel(path)
     if files.suffix(path) in files.ITK_SUFFIXES:
-        # On demand: SimpleITK adds a third of a second to start-up, and so does pydicom.
-        from prep.scans.itk import open_with_itk
-
+        # Listing, which knows SOURCE, has checked the headers that are meant to be detached.
+        is_detached = files.suffix(path) in files.DETACHED_SUFFIXES
+        if not is_detached and (outside := files.data_outside(local, path)):
+            raise outside
         return open_with_itk(path)
     if files.is_dicom_file(local, path):
         return _open_dicom(path, [path])
@@ -41,6 +44,7 @@ def open_scan(path: str | files.Series) -> Scan:
 
 
 def _open_dicom(name: str, paths: Sequence[str]) -> Scan:
+    # On demand: pydicom adds a third of a second to start-up.
     from prep.scans.dicom.series import open_series
 
     return open_series(name, paths)
@@ -48,6 +52,9 @@ def _open_dicom(name: str, paths: Sequence[str]) -> Scan:
 
 def check_file(local: Storage, path: str, *, is_header: bool = True) -> None:
     if not local.is_file(path):
+        if os.path.lexists(path):
+            cause = "this is no regular file, but a broken link, a pipe, a device or a folder"
+            raise BadCase("missing-file", cause, "Put the file itself there.", path)
         raise files.missing(path)
     start = local.read(path, 64)
     if not start:

@@ -4,10 +4,8 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+from prep.scans.files import text_header
 from prep.storage import Storage
-
-# Slicer writes about a kilobyte for each segment.
-_HEADER_BYTES = 1 << 20
 
 
 class Segment(NamedTuple):
@@ -19,9 +17,8 @@ class Segment(NamedTuple):
 
 def segments_in(storage: Storage, path: str) -> list[Segment]:
     """None for a plain mask."""
-    header = re.split(rb"\r?\n\r?\n", storage.read(path, _HEADER_BYTES), maxsplit=1)[0]
     fields: dict[int, dict[str, str]] = defaultdict(dict)
-    lines = header.decode(errors="replace")
+    lines = text_header(storage, path).decode(errors="replace")
     for index, key, text in re.findall(r"^Segment(\d{1,9})_(\w+):=(.*)", lines, re.MULTILINE):
         fields[int(index)][key] = text.strip()
 

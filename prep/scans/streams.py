@@ -48,18 +48,24 @@ def read_bytes(path: str, offset: int, size: int) -> np.ndarray:
     return content
 
 
-def check_deflated(path: str, offset: int, most_bytes: int) -> None:
-    """Raises unless a whole zlib or gzip stream of at most `most_bytes` starts at `offset`."""
-    inflater, size = zlib.decompressobj(zlib.MAX_WBITS | 32), 0
+def inflated_size(path: str, offset: int, most: int, wbits: int = zlib.MAX_WBITS | 32) -> int:
+    """Of the zlib or gzip data from `offset`, in flat memory. Counting stops soon after `most`."""
+    inflater, size, rest = isal_zlib.decompressobj(wbits), 0, b""
     with open(path, "rb") as file:
         file.seek(offset)
         try:
-            while not inflater.eof and size <= most_bytes and (part := file.read(1 << 14)):
+            while size <= most and (part := rest or file.read(1 << 14)):
+                if inflater.eof:
+                    if not part.startswith(b"\x1f\x8b"):  # Else a further member of a gzip file.
+                        break
+                    inflater = isal_zlib.decompressobj(wbits)
                 size += len(inflater.decompress(part))
-        except zlib.error as error:
+                rest = inflater.unused_data if inflater.eof else b""
+        except isal_zlib.error as error:
             raise BadCase(
                 "damaged-file", f"the compressed data is corrupt: {error}", EXPORT_AGAIN, path
             ) from None
-    if not inflater.eof:
+    if size <= most and not inflater.eof:
         cause = "the compressed data does not end where the header says: it may be truncated"
         raise BadCase("damaged-file", cause, EXPORT_AGAIN, path)
+    return size

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from prep.findings import Finding, UsageError, first_few
-from prep.limits import MAX_LABELS
+from prep.limits import MAX_LABEL_VALUE, MAX_LABELS
 from prep.sources.case import Labels
 from prep.storage import Storage, read_json
 
@@ -70,14 +70,15 @@ def parse_labels(entries: dict[str, Any], path: str) -> Labels:
             names, regions = _by_name(
                 msgspec.convert(entries, dict[str, int | list[int]], strict=False)
             )
-    except msgspec.ValidationError as error:
+    except ValueError as error:
         example = 'Write them as {"0": "background", "1": "liver"} or {"background": 0, "liver": 1}'
         raise UsageError(f"the labels in {path} cannot be read: {error}. {example}.") from None
     names = dict(sorted({0: "background", **names}.items()))
-    if min(names) < 0 or not 1 < len(names) <= MAX_LABELS:
+    if min(names) < 0 or max(names) > MAX_LABEL_VALUE or not 1 < len(names) <= MAX_LABELS:
         raise UsageError(
             f"{path} declares {len(names) - 1} labels besides background, with values from "
-            f"{min(names)} to {max(names)}. Declare 1 to {MAX_LABELS - 1}, none of them negative."
+            f"{min(names)} to {max(names)}. Declare 1 to {MAX_LABELS - 1}, with values from 1 to "
+            f"{MAX_LABEL_VALUE:,}."
         )
     ignore = next((value for value, name in names.items() if name == "ignore"), None)
     return Labels(names, regions, ignore)

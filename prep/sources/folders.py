@@ -5,12 +5,14 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import msgspec
 
 from prep.findings import Finding, UsageError, first_few
+from prep.remote import Listing
 from prep.scans import files
 from prep.sources import structure_files
 from prep.sources.case import Case, Description, ListingOptions, Source, lacking, lacking_mask
@@ -18,7 +20,7 @@ from prep.sources.headers import Headers
 from prep.sources.paired import not_looked_into, passed_over, scans_in
 from prep.sources.structure_files import MASK_WORD
 from prep.sources.test_set import SPLIT_FOLDERS
-from prep.sources.tree import may_be_dicom
+from prep.sources.tree import is_ours, may_be_dicom
 from prep.storage import Storage
 
 _MAX_DEPTH = 4
@@ -52,6 +54,8 @@ def case_folders(storage: Storage, root: str, output: str, depth: int = 1) -> It
         if files.is_clutter(name) or path == output:
             continue
         try:
+            if is_ours(listing := storage.list(path), even_masks=True):
+                continue
             scans = _scans_of_case(storage, path)
         except PermissionError as error:
             yield CaseFolder(path, [], files.unreadable(error).finding)
@@ -60,9 +64,18 @@ def case_folders(storage: Storage, root: str, output: str, depth: int = 1) -> It
         inner = list(case_folders(storage, path, output, depth + 1)) if deeper else []
         if any(folder.scans for folder in inner):
             yield from inner
-        elif scans or not output.startswith(path + os.sep):
+        elif scans or not (
+            output.startswith(path + os.sep) or _holds_only_ours(storage, path, listing)
+        ):
             unused = passed_over(storage, path, {*scans, output}) if scans else ()
             yield CaseFolder(path, scans, unused_folders=tuple(unused))
+
+
+def _holds_only_ours(storage: Storage, path: str, listing: Listing) -> bool:
+    inner = [os.path.join(path, name) for name in listing.folders if not files.is_clutter(name)]
+    with suppress(PermissionError):
+        return bool(inner) and all(is_ours(storage.list(one), even_masks=True) for one in inner)
+    return False
 
 
 def _scans_of_case(storage: Storage, path: str) -> list[str]:

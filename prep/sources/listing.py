@@ -12,6 +12,7 @@ from prep.scans import files
 from prep.sources import table
 from prep.sources.case import Case, ListingOptions, Source, lacking, lacking_mask, without_parts
 from prep.sources.chosen_series import with_chosen_series
+from prep.sources.detached import with_data_within
 from prep.sources.export import EXPORT_LAYOUT
 from prep.sources.headers import Headers
 from prep.sources.layouts import LAYOUTS, Folder, unread_formats
@@ -38,8 +39,10 @@ def list_source(storage: Storage, path: str, options: ListingOptions) -> Source:
         raise UsageError(f"{path} lists no cases (read as {source.description.layout}).{unread}")
     if source.description.layout != EXPORT_LAYOUT:
         source = with_chosen_series(storage, source, rules, options)
-    source = with_test_cases(source, whole if is_folder else os.path.dirname(whole), options)
-    cases = sorted((_checked(case, options) for case in source.cases), key=lambda case: case.id)
+    root = whole if is_folder else os.path.dirname(whole)
+    source = with_test_cases(source, root, options)
+    cases = [_checked(with_data_within(storage, case, root), options) for case in source.cases]
+    cases.sort(key=lambda case: case.id)
     _require_distinct_ids(cases)
     source = source.with_cases(cases)
     if options.needs_labels:

@@ -32,6 +32,7 @@ def compiled(pattern: str) -> re.Pattern[str]:
     parts, seen = _TOKEN.split(pattern.replace("\\", "/").removeprefix("./").rstrip("/")), set()
     if len(parts) // 2 > _MOST_TOKENS:
         raise UsageError(f"the pattern {pattern} has over {_MOST_TOKENS} wildcards. Use fewer.")
+    outline = _outline(parts)
     for index, part in enumerate(parts):
         name = part[1:-1]
         if index % 2 == 0:
@@ -45,7 +46,18 @@ def compiled(pattern: str) -> re.Pattern[str]:
             raise UsageError(
                 f"the pattern {pattern} holds {part}. Use {{case}}, {{patient}} or {{structure}}."
             )
-    return re.compile("".join(parts), re.IGNORECASE)
+    return re.compile(outline + "".join(parts), re.IGNORECASE)
+
+
+def _outline(parts: Sequence[str]) -> str:
+    """Looks ahead for the fixed parts in their order, without ever going back.
+
+    A long path that lacks one would otherwise be tried in billions of ways.
+    """
+    gap = "(?s:.)" if "**/" in parts else "[^/]"
+    first, *rest = map(re.escape, parts[::2])
+    middle = "".join(f"(?>{gap}*?{part})" for part in rest[:-1])
+    return rf"(?={first}{middle}{gap}*{rest[-1]}\Z)" if rest else ""
 
 
 def match_path(regex: re.Pattern[str], path: str) -> re.Match[str] | None:

@@ -1,10 +1,12 @@
 """Every file below a folder, for the layouts that may have any depth."""
 
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from prep.remote import scheme_of
+from prep.outputs.receipts import RECEIPTS_FOLDER
+from prep.remote import Listing, scheme_of
 from prep.scans import files
 from prep.storage import Storage
 
@@ -13,6 +15,18 @@ COMPANIONS = (
     ".raw", ".zraw", ".raw.gz", ".mat", ".json", ".csv", ".tsv", ".txt", ".md", ".xml", ".html",
     ".htm", ".pdf", ".cfg", ".bval", ".bvec",
 )  # fmt: skip
+_OWN_NAMES = (
+    "surveys",
+    "manifest.json",
+    "report.html",
+    "config.json",
+    "ensemble.json",
+    "model-card.md",
+    "volumes.csv",
+)
+_OWN_FOLDER = re.compile(
+    r"\..*|shards|surveys|spool|checkpoints|tensorboard|validation|saved_model|held-out|fold_\d+"
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,21 @@ def may_be_dicom(name: str) -> bool:
     return not (name.lower().endswith(COMPANIONS) or files.unread_format(name))
 
 
+def is_ours(listing: Listing, *, even_masks: bool = False) -> bool:
+    """Whether a command wrote the folder. Predicted masks may be wanted, as a start for labels."""
+    names = {*listing.files, *listing.folders}
+    if names.isdisjoint((".lock", RECEIPTS_FOLDER)) or names.isdisjoint(_OWN_NAMES):
+        return False
+    if files.scan_names(listing.files):
+        return even_masks and ({"volumes.csv", "rejected.csv"} <= names)
+    # A command may also have written into a folder of the user's, beside their cases.
+    has_slices = any(
+        may_be_dicom(n) and not (files.is_clutter(n) or n.endswith((".npz", ".onnx")))
+        for n in listing.files
+    )
+    return not has_slices and all(_OWN_FOLDER.fullmatch(name) for name in listing.folders)
+
+
 def walk(storage: Storage, root: str, output: str = "") -> Tree:
     """Follows links to folders, but not one that leads back to where it lies."""
     tree = Tree(storage, root, {}, [])
@@ -65,6 +94,8 @@ def walk(storage: Storage, root: str, output: str = "") -> Tree:
             if folder == root:
                 raise
             tree.denied.append(folder)
+            continue
+        if folder != root and is_ours(listing):
             continue
         tree.names[folder] = [name for name in listing.files if not files.is_clutter(name)]
         for name in reversed(listing.folders):

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from prep.findings import BadCase, first_few
-from prep.limits import MAX_LABELS
+from prep.limits import MAX_LABEL_VALUE, MAX_LABELS
 from prep.scans.grid import bounding_box
 
 _ROUNDING = 0.1
-_LARGEST_VALUE = 2**32 - 1
 _SLAB_VOXELS = 1 << 22
 _NOT_A_MASK = "Check that this is the mask and not an image."
 
@@ -89,7 +88,7 @@ def _checked_values(voxels: np.ndarray, declared: Collection[int] | None, path: 
             between = found[np.abs(found - rounded) > _ROUNDING + 1e-6]
             fractions.update(_count(between.astype(np.float64).round(2)))
     counts.pop(0, None)
-    if impossible := Counter({v: n for v, n in counts.items() if not 0 <= v <= _LARGEST_VALUE}):
+    if impossible := Counter({v: n for v, n in counts.items() if not 0 <= v <= MAX_LABEL_VALUE}):
         raise refuse(
             "negative values" if min(impossible) < 0 else "values over 32 bits",
             impossible,

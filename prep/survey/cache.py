@@ -12,6 +12,7 @@ from prep.findings import Finding
 from prep.loading.fetch import fetched
 from prep.remote import Stat
 from prep.scans import files
+from prep.scans.itk_process import READER_FAILED
 from prep.sources.case import Case
 from prep.storage import Storage
 from prep.survey.measure import CaseSummary, Survey, SurveySettings, survey_case
@@ -74,9 +75,9 @@ def cached_survey(
         except PermissionError as error:
             return "", Survey(None, (files.unreadable(error).finding,)), 0
     survey = msgspec.structs.replace(survey, findings=tuple(map(relocated, survey.findings)))
-    storage.write(
-        os.path.join(output, CACHE_FOLDER, key), msgspec.msgpack.encode(survey), durable=False
-    )
+    if not any(one.code == READER_FAILED for one in survey.findings):  # The disk may have stalled.
+        content = msgspec.msgpack.encode(survey)
+        storage.write(os.path.join(output, CACHE_FOLDER, key), content, durable=False)
     return key, survey, size
 
 

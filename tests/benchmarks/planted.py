@@ -141,7 +141,7 @@ def trial(name, rows, spoilt, work):
 
 
 def with_second_channel(rows, work):
-    """Neither set has two channels, so the second is made: the strength of the first one's edges."""
+    """Neither set has two channels, so the second is the strength of the first one's edges."""
     for row in rows:
         scan, path = read_scan(row), work / f"edges/{row['case']}.nii.gz"
         edges = ndimage.gaussian_gradient_magnitude(scan.image, 1)

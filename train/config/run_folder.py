@@ -111,9 +111,16 @@ def read_weights(storage: Storage, run: str) -> dict[str, np.ndarray]:
             "to finish it."
         )
     try:
-        return read_arrays(storage, path)
+        weights = read_arrays(storage, path)
     except DamagedArrays as error:
         raise UsageError(f"{path} is damaged ({error}). Copy it again.") from None
+    for name, values in weights.items():
+        if values.dtype.kind != "f" or not np.isfinite(values).all():
+            raise UsageError(
+                f"{path} is damaged: {name} holds NaN, infinity or no real numbers. Copy it "
+                "again, or train again."
+            )
+    return weights
 
 
 def write_weights(outputs: Outputs, run: str, weights: Mapping[str, np.ndarray]) -> None:

@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 
 from prep.findings import UsageError
-from prep.plan import Count, Network, Positive, StrictStruct, VoxelCounts
+from prep.plan import (
+    BatchSize,
+    Count,
+    Filters,
+    Network,
+    Positive,
+    StrictStruct,
+    VoxelCounts,
+    check_patch,
+)
 from prep.storage import Storage, read_json
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -84,9 +93,9 @@ class Requested(StrictStruct, frozen=True, kw_only=True):
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**31 - 100)] = 0
     precision: Precision = "auto"
     patch: VoxelCounts | None = None
-    batch_size: Count | None = None
-    accumulate: Count = 1
-    filters: Count | None = None
+    batch_size: BatchSize | None = None
+    accumulate: BatchSize = 1
+    filters: Filters | None = None
     architecture: Literal["light", "full"] | None = None
     network: Network | None = None
     deep_supervision: bool | None = None
@@ -102,7 +111,7 @@ class Requested(StrictStruct, frozen=True, kw_only=True):
     covariates: tuple[str, ...] = ()
     init: str | None = None
     monitor_checks: Count | None = None
-    monitor_patches: Count | None = None
+    monitor_patches: BatchSize | None = None
     patience: Count | None = None
     pool_mb: Count | None = None
     validate_cases: Natural | None = None
@@ -117,6 +126,7 @@ class Requested(StrictStruct, frozen=True, kw_only=True):
     stretch: tuple[Stretch, ...] | None = None
 
     def __post_init__(self) -> None:
+        check_patch(self.patch or ())
         if self.steps is not None and self.minutes is not None:
             raise ValueError("give steps or minutes, not both")
         if self.pace is not None and (len(self.pace) != SCHEDULE_PARTS or not any(self.pace)):
@@ -127,8 +137,8 @@ class Settled(Requested, frozen=True, kw_only=True):
     """The same settings with every choice made. A run's config.json holds them."""
 
     patch: VoxelCounts
-    batch_size: Count
-    filters: Count
+    batch_size: BatchSize
+    filters: Filters
     architecture: Literal["light", "full"]
     network: Network
     deep_supervision: bool

@@ -11,7 +11,7 @@ import numpy as np
 from isal import igzip
 
 from prep.console import progress_bar
-from prep.findings import UsageError, counted
+from prep.findings import UsageError, counted, first_few
 from prep.outputs.rule import Outputs, locked
 from prep.records.record import Record
 from prep.scans.write import mask_file_name
@@ -21,6 +21,15 @@ from train.config.run_folder import FORMAT_VERSION, METRICS_FILE, read_config
 from train.config.settings import Requested
 from train.config.targets import Targets
 from train.cross_validate.choose import choose_clean_up
+from train.cross_validate.suspects import (
+    SUSPECTS_PAGE,
+    SUSPECTS_TABLE,
+    agreements,
+    page_of,
+    suspects,
+    table_of,
+    to_examine,
+)
 from train.fit.resume import claim_run, has_work
 from train.fit.run import train
 from train.fit.validation import read_scores
@@ -33,6 +42,8 @@ from train.score.dice import Scores, dice_text, score_record, summarise
 _MASKS_FOLDER = "held-out"
 # The rest of `--minutes` is for pooling.
 _FOR_FOLDS = 0.98
+# In the order of writing. The last makes the folder a model.
+_RESULTS = SUSPECTS_TABLE, SUSPECTS_PAGE, BEFORE_CLEAN_UP_FILE, METRICS_FILE, ENSEMBLE_FILE
 
 
 def cross_validate(
@@ -58,7 +69,7 @@ def cross_validate(
         print(f"{len(folds)} folds share {requested.minutes:g} minutes: {minutes:.3g} for each.")
     names = [f"fold_{fold}" for fold in folds]
     outputs, of_folds = (Outputs(storage, one, overwrite) for one in ("cross-validate", "train"))
-    results = [os.path.join(output, n) for n in (BEFORE_CLEAN_UP_FILE, METRICS_FILE, ENSEMBLE_FILE)]
+    results = [os.path.join(output, n) for n in _RESULTS]
     ids = [id for fold in folds for shard in data.held_out(fold) for id in shard.cases]
     outputs.claim([*results, *(_mask_path(masks, id) for id in ids)], [config_file])
     for name in names:
@@ -98,16 +109,30 @@ def cross_validate(
                 record.source_grid.voxel_ml,
                 targets.unknown_in(record.unlabelled_classes),
             )
-            for record, predicted in _held_out(data, masks, before, targets, "Trying clean-ups")
+            for record, predicted in _held_out(
+                data, masks, {one.case for one in cases}, targets, "Trying clean-ups"
+            )
         )
         if rules := choose_clean_up(compared, targets, data.plan):
             after = _cleaned_scores(data, masks, before, targets, rules)
         # The held-out masks have been through their own fold's rules already.
         rules |= rules_of(configs)
         listed = EnsembleFile(FORMAT_VERSION, tuple(names), rules)
-        for path, result in zip(results, (before, after, listed), strict=True):
-            outputs.write(path, json_text(result))
+        ranked = agreements(before)
+        examined = _held_out(data, masks, to_examine(ranked), targets, "Examining masks")
+        found = suspects(ranked, examined, targets)
+        contents = (
+            table_of(found),
+            page_of(found, targets),
+            *map(json_text, (before, after, listed)),
+        )
+        for path, content in zip(results, contents, strict=True):
+            outputs.write(path, content)
     _print(before, after, rules, names)
+    if unusual := [f"{one.agreement.case} ({one.kind})" for one in found if one.kind]:
+        print(
+            f"{counted(len(unusual), 'mask')} may be wrong: {first_few(unusual)}. See {os.path.join(output, SUSPECTS_PAGE)}"
+        )
     print(f"Predict with --model {output}. The held-out masks are in {masks}.")
 
 
@@ -126,10 +151,9 @@ def _forget_partial_scores(outputs: Outputs, run: str, masks: str, wanted: int) 
 
 
 def _held_out(
-    data: Data, masks: str, scores: Scores, targets: Targets, title: str
+    data: Data, masks: str, ids: set[str], targets: Targets, title: str
 ) -> Iterator[tuple[Record, np.ndarray]]:
-    """Each scored case's record, with the classes that its fold predicted."""
-    ids = {case.case for case in scores.cases}
+    """Each of those cases' records, with the classes that its fold predicted."""
     shards = [shard for shard in data.manifest.shards if ids.intersection(shard.cases)]
     with progress_bar(title, len(ids)) as bar:
         for record in (one for one in data.records(shards) if one.case_id in ids):
@@ -147,7 +171,9 @@ def _cleaned_scores(
         score_record(
             record, cleaned(predicted, targets.values, rules, record.source_grid.voxel_ml), targets
         )
-        for record, predicted in _held_out(data, masks, before, targets, "Cleaning up")
+        for record, predicted in _held_out(
+            data, masks, {one.case for one in before.cases}, targets, "Cleaning up"
+        )
     ]
     return summarise(cases, targets, before.held_out)
 

@@ -1,5 +1,6 @@
 """Reads one DICOM file, and tells what kind of object it is."""
 
+import io
 import os
 import warnings
 from collections.abc import Iterator
@@ -8,16 +9,20 @@ from typing import Any
 
 import pydicom
 from pydicom import uid
+from pydicom.filereader import read_dataset, read_preamble
 
 from prep.findings import BadCase
+from prep.limits import MAX_INFLATED_BYTES
 from prep.scans.files import starts_like_dicom
 from prep.scans.header import Kind
 from prep.scans.scan import EXPORT_AGAIN
+from prep.scans.streams import inflated_size
 
 # pydicom warns of each value that bends the standard, and quotes it. It may be a patient's name.
 warnings.filterwarnings("ignore", module=r"pydicom\b")
 pydicom.config.logger.propagate = False
 
+_META_BYTES = 4096
 _SEGMENTATIONS = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")  # And label maps.
 _NO_SCANS = {
     "RTDOSE": "a dose",
@@ -56,10 +61,25 @@ def read_dicom(path: str, *, pixels: bool = True) -> Any:
     with open(path, "rb") as file, dicom_errors(path):
         if not starts_like_dicom(file.peek(132)):
             raise damaged("the file does not start as a DICOM file does", path)
+        _check_deflated(file.peek(_META_BYTES)[:_META_BYTES], path)
         # Some planning systems still write files with no preamble, which takes `force`.
         data = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
         data.read_up_to = file.tell()
         return data
+
+
+def _check_deflated(start: bytes, path: str) -> None:
+    """pydicom inflates a deflated file whole, even for its header."""
+    if uid.DeflatedExplicitVRLittleEndian.encode() not in start:
+        return
+    meta = io.BytesIO(start)
+    read_preamble(meta, force=True)
+    found = read_dataset(meta, False, True, stop_when=lambda tag, *_: tag.group != 2)
+    if found.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian and (
+        inflated_size(path, meta.tell(), MAX_INFLATED_BYTES, wbits=-15) > MAX_INFLATED_BYTES
+    ):
+        cause = f"the deflated file holds over the limit of {MAX_INFLATED_BYTES:,} bytes"
+        raise BadCase("too-large", cause, "Export it again, uncompressed.", path)
 
 
 def is_index(path: str) -> bool:

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 from pydicom import Dataset, FileMetaDataset, uid
+from pydicom.encaps import generate_frames
 
 from prep.findings import BadCase
+from prep.scans.dicom.compressed import fits
 from prep.scans.dicom.file import damaged, dicom_errors, read_dicom
 from prep.scans.dicom.frames import frame_count
+from prep.scans.itk_process import read_voxels
 
 _LAYOUT = (
     "Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "BitsAllocated", "BitsStored",
@@ -64,11 +67,41 @@ def frame_reader(data: Any, path: str) -> Callable[[int], np.ndarray]:
         syntax = data.file_meta.TransferSyntaxUID
         if syntax not in uid.AllTransferSyntaxes:
             raise _undecodable("a maker's own method", path)
+        if "PixelData" not in data and syntax.is_compressed:
+            raise damaged("the file ends before its pixels do", path)
+        size = math.prod(shape) * data.BitsAllocated // 8
+        _check_size(data, shape, size, path)
         if syntax.is_compressed and syntax != uid.RLELossless:
-            return _decompressed(data, path).reshape(shape).__getitem__
+            return _decompressed(data, size, path).reshape(shape).__getitem__
         if data.BitsAllocated == 1 and not syntax.is_compressed:
             return _bit_reader(data.PixelData, shape, path)
         return data.pixel_array.reshape(shape).__getitem__
+
+
+def _check_size(data: Any, shape: tuple[int, int, int], size: int, path: str) -> None:
+    """Decoders allocate by the header, and drop what is left over, which would shear the picture."""
+    syntax, content = data.file_meta.TransferSyntaxUID, data.get("PixelData")
+    if content is None or data.BitsAllocated == 1:
+        return
+    if not syntax.is_compressed:
+        # Writers pad to an even length, and some by a few bytes more.
+        if not size <= len(content) < size + max(2, size // (shape[0] * shape[1])):
+            raise damaged(
+                f"the file holds {len(content):,} bytes of pixels, and its header says {size:,}",
+                path,
+            )
+        return
+    frames = list(generate_frames(content, number_of_frames=shape[0]))
+    if len(frames) != shape[0]:
+        raise damaged(
+            f"the file holds {len(frames):,} frames, and its header says {shape[0]:,}", path
+        )
+    for frame in frames:
+        if not fits(frame, syntax == uid.RLELossless, *shape[1:]):
+            cause = (
+                f"the compressed pixels are not the {shape[1]} × {shape[2]} that the header says"
+            )
+            raise damaged(cause, path)
 
 
 def _bit_reader(
@@ -91,15 +124,11 @@ def _bit_reader(
     return read
 
 
-def _decompressed(data: Any, path: str) -> np.ndarray:
+def _decompressed(data: Any, size: int, path: str) -> np.ndarray:
     """SimpleITK has the JPEG decoders that pydicom lacks. It gets the pixels alone, as it would
     apply the first frame's slope to all.
     """
-    from prep.scans.itk import itk_errors, sitk
-
     syntax, bare = data.file_meta.TransferSyntaxUID, Dataset()
-    if "PixelData" not in data:
-        raise damaged("the file ends before its pixels do", path)
     for name in (*filter(data.__contains__, _LAYOUT), "PixelData"):
         bare[name] = data[name]
     bare.PhotometricInterpretation = "MONOCHROME2"
@@ -109,8 +138,7 @@ def _decompressed(data: Any, path: str) -> np.ndarray:
     with tempfile.TemporaryDirectory(prefix="voxshard-") as folder:
         bare.save_as(copy := os.path.join(folder, "pixels.dcm"), enforce_file_format=True)
         try:
-            with itk_errors(path):
-                return sitk.GetArrayFromImage(sitk.ReadImage(copy, imageIO="GDCMImageIO"))
+            return read_voxels(copy, "GDCMImageIO", size)
         except BadCase:
             raise _undecodable(syntax.name, path) from None
 

@@ -1,0 +1,77 @@
+"""The process in which ITK reads files. It is run as a script, and imports nothing of voxshard."""
+
+import faulthandler
+import os
+import pickle
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import SimpleITK
+
+sitk: Any = SimpleITK
+# Beyond four times the voxels that the header gives.
+_SPARE_BYTES = 1 << 29
+
+
+def _answer(path: str, image_io: str, with_voxels: bool) -> tuple[dict[str, Any], Any]:
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO(image_io)
+    reader.SetFileName(path)
+    if with_voxels:
+        image = reader.Execute()
+        voxels = sitk.GetArrayViewFromImage(image)
+        # The view is valid only while its image lives.
+        return {"shape": voxels.shape, "dtype": voxels.dtype.str}, (voxels, image)
+    reader.ReadImageInformation()
+    kind = reader.GetPixelID()
+    return {
+        "size": reader.GetSize(),
+        "components": reader.GetNumberOfComponents(),
+        "kind": sitk.GetPixelIDValueAsString(kind),
+        "value_bytes": sitk.Image([1, 1], kind).GetSizeOfPixelComponent(),
+        "direction": reader.GetDirection(),
+        "spacing": reader.GetSpacing(),
+        "origin": reader.GetOrigin(),
+    }, None
+
+
+def _limit_memory(size: int) -> None:
+    with suppress(ImportError, ValueError, OSError):  # Windows has no such limit.
+        import resource
+
+        most = psutil.Process().memory_info().vms + 4 * size + _SPARE_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1]))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def main() -> None:
+    sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
+    # ITK prints its complaints, and they must not get into the answers.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    pickle.dump("ready", answers)
+    answers.flush()
+    while sys.stdin.buffer.peek(1):
+        path, image_io, size, seconds = pickle.load(sys.stdin.buffer)
+        _limit_memory(size)
+        # This timer needs no interpreter, so it ends a hang in native code too.
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        try:
+            facts, held = _answer(path, image_io, size > 0)
+        except (RuntimeError, MemoryError, ValueError, TypeError) as error:
+            # The last line is the cause; those before it locate ITK's own source.
+            last = (str(error).strip() or type(error).__name__).splitlines()[-1]
+            facts, held = {"error": re.sub(r"\(0x[0-9a-f]+\)", "", last)}, None
+        faulthandler.cancel_dump_traceback_later()
+        pickle.dump(facts, answers)
+        if held:
+            answers.write(held[0].data)
+        answers.flush()
+        del held
+
+
+if __name__ == "__main__":
+    main()
