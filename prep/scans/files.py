@@ -143,7 +143,7 @@ def text_header(storage: Storage, path: str) -> bytes:
 
 
 def data_outside(storage: Storage, header: str, *roots: str) -> BadCase | None:
-    """If the header names a file that lies neither below its own folder nor below one of `roots`."""
+    """If the header names a file that lies below neither its own folder nor one of `roots`."""
     allowed = {absolute(one) for one in (os.path.dirname(header), *roots)}
     for path in members(storage, header)[1:]:
         if allowed.isdisjoint(parents(path)):

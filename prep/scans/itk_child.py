@@ -50,18 +50,18 @@ def _limit_memory(size: int) -> None:
 def main() -> None:
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
     # ITK prints its complaints, and they must not get into the answers.
-    answers = os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     pickle.dump("ready", answers)
     answers.flush()
-    while sys.stdin.buffer.peek(1):
-        path, image_io, size, seconds = pickle.load(sys.stdin.buffer)
+    while requests.peek(1):
+        path, image_io, size, seconds = pickle.load(requests)
         _limit_memory(size)
         # This timer needs no interpreter, so it ends a hang in native code too.
         faulthandler.dump_traceback_later(seconds, exit=True)
         try:
             facts, held = _answer(path, image_io, size > 0)
-        except (RuntimeError, MemoryError, ValueError, TypeError) as error:
+        except Exception as error:
             # The last line is the cause; those before it locate ITK's own source.
             last = (str(error).strip() or type(error).__name__).splitlines()[-1]
             facts, held = {"error": re.sub(r"\(0x[0-9a-f]+\)", "", last)}, None

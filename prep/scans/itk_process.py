@@ -1,4 +1,4 @@
-"""ITK reads in other processes, so that a file which crashes or hangs it costs only its own case."""
+"""ITK reads in other processes, so that a file which crashes or hangs it costs only its case."""
 
 import atexit
 import os

@@ -1,6 +1,6 @@
 """Checks that an NRRD or MetaImage file holds the voxels that its header says, before any are read.
 
-ITK would allocate for them first. It also ignores zlib's errors, and voxels beyond those it expects.
+ITK would allocate for them first. It also ignores zlib's errors, and any further voxels.
 """
 
 import os

@@ -97,7 +97,7 @@ class Comparison:
     def _gaps(self) -> Iterator[Repair]:
         for axis in range(3):
             others = tuple(other for other in range(3) if other != axis)
-            is_blank = ~self._truth.any(axis=others)
+            is_blank = self._truth.max(axis=others) == 0
             skipped = is_blank[self._found[:, axis]]
             if skipped.any():
                 sizes = self._sizes(self._found_classes[~skipped]) * self._found_weight

@@ -131,7 +131,8 @@ def cross_validate(
     _print(before, after, rules, names)
     if unusual := [f"{one.agreement.case} ({one.kind})" for one in found if one.kind]:
         print(
-            f"{counted(len(unusual), 'mask')} may be wrong: {first_few(unusual)}. See {os.path.join(output, SUSPECTS_PAGE)}"
+            f"{counted(len(unusual), 'mask')} may be wrong: {first_few(unusual)}. "
+            f"See {os.path.join(output, SUSPECTS_PAGE)}"
         )
     print(f"Predict with --model {output}. The held-out masks are in {masks}.")
 
