@@ -4,7 +4,6 @@ import faulthandler
 import os
 import pickle
 import re
-import sys
 from contextlib import suppress
 from typing import Any
 
