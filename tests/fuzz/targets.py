@@ -192,7 +192,9 @@ def headers(folder):
         ("rle", pydicom.uid.RLELossless),
         ("deflated", pydicom.uid.DeflatedExplicitVRLittleEndian),
     ):
-        Series().multiframe(path := folder / f"{name}.dcm", image)
+        Series().multiframe(
+            path := folder / f"{name}.dcm", list(image.transpose(2, 0, 1)), range(6)
+        )
         content = pydicom.dcmread(path)
         if name == "rle":
             content.compress(syntax)

@@ -87,7 +87,7 @@ def _check_size(data: Any, shape: tuple[int, int, int], size: int, path: str) ->
         # Writers pad to an even length, and some by a few bytes more.
         if not size <= len(content) < size + max(2, size // (shape[0] * shape[1])):
             raise damaged(
-                f"the file has {len(content):,} bytes of pixels, and its header says {size:,}",
+                f"the file has {len(content):,} bytes of pixels for a header's {size:,}",
                 path,
             )
         return
