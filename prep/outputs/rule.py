@@ -119,8 +119,8 @@ class Outputs:
         for path in filter(None, inputs if places else ()):
             if _identity(path) in places:
                 raise UsageError(
-                    f"the input {path} would be replaced, which --overwrite does not allow either. "
-                    "Use another --output."
+                    f"a result would overwrite the input {path}, which no flag allows. Use another "
+                    "--output."
                 )
 
     def _exists(self, path: str) -> bool:

@@ -134,7 +134,7 @@ def test_every_command_works_in_a_bucket(scheme, request, tmp_path, monkeypatch,
     assert [path for path in fetched if "_mask" in path] == [
         f"{root}/{shards[0]['cases'][0]}_mask.nii.gz"
     ]
-    STORAGE.write(f"{data}/shards/old.tfrecord.gz", b"old")
+    STORAGE.write(f"{data}/shards/fold0-{'0' * 24}.tfrecord.gz", b"old")
     assert run("prune", "--data", data) == 0 and manifest(data)["shards"] == shards
     assert [f"shards/{name}" for name in STORAGE.list(f"{data}/shards").files] == [
         one["path"] for one in shards

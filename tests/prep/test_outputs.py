@@ -56,7 +56,7 @@ def test_a_kill_between_receipt_and_file_changes_nobodys_ownership(tmp_path, is_
 def test_an_input_is_spared_under_any_name_and_so_is_a_folder(tmp_path):
     (file := tmp_path / "cases.csv").write_text("mine")
     (tmp_path / "link.csv").symlink_to(file)
-    with pytest.raises(UsageError, match=r"the input .*link.csv would be replaced"):
+    with pytest.raises(UsageError, match=r"would overwrite the input .*link.csv"):
         outputs(overwrite=True).claim([str(file)], [None, str(tmp_path / "link.csv")])
     with pytest.raises(UsageError, match="is a folder"):
         outputs(overwrite=True).claim([str(tmp_path)])

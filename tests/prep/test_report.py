@@ -26,7 +26,7 @@ def test_the_report_works_offline_and_keeps_ids_as_text(tmp_path, page):
     page.on("request", lambda request: requests.append(request.url))
     page.goto((tmp_path / "data/report.html").as_uri())
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
-    assert page.inner_text("h1") == "9 cases converted, 1 rejected, 0 warnings"
+    assert page.inner_text("h1") == "9 cases converted, 1 rejected, 1 warning"
     assert page.locator("h2").first.inner_text() == "Needs attention"
     assert page.locator(".findings td").first.inner_text() == "=<script>alert(1)</script>"
     assert page.locator("script").count() == 0

@@ -6,8 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 import train.cli
+from prep.outputs.rule import Outputs
 from prep.plan import Label
-from tests.helpers import cohort, convert, read_csv, read_json, save, volumes
+from prep.scans.write import nifti_bytes, nifti_image
+from prep.storage import Storage
+from tests.helpers import AFFINE, cohort, convert, read_csv, read_json, save, volumes
 from tests.train.runs import TINY, predict
 from train.config.targets import Targets
 from train.cross_validate.choose import choose_clean_up
@@ -65,6 +68,7 @@ def test_one_resumable_command_leaves_one_model(tmp_path, capsys):
     listed = read_json(model / "ensemble.json")
     before = read_json(model / "validation/metrics-before-clean-up.json")
     assert listed["runs"] == ["fold_0", "fold_2"] and len(before["cases"]) == 6
+    assert len(read_csv(model / "suspect-masks.csv")) == 6
     scoring = ("--truth", tmp_path / "cases.csv", "--output", tmp_path / "scores")
     assert run("evaluate", "--predictions", model / "held-out", *scoring) == 0
     assert read_json(tmp_path / "scores/metrics.json")["mean_dice"] == pytest.approx(
@@ -80,7 +84,8 @@ def test_one_resumable_command_leaves_one_model(tmp_path, capsys):
     for seed in range(6):
         specked = volumes(seed)[1]
         specked[-1, -1, -1] = 1
-        save(model / f"held-out/c{seed:02}.nii.gz", specked)
+        content = nifti_bytes(nifti_image(specked, AFFINE))
+        Outputs(Storage(), "cross-validate").write(f"{model}/held-out/c{seed:02}.nii.gz", content)
     assert run("cross-validate", *flags) == 0
     assert read_json(model / "validation/metrics.json")["mean_dice"] == 1
     assert read_json(model / "ensemble.json")["clean_up"]["1"]["least_ml"] == 0.02

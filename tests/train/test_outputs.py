@@ -93,7 +93,7 @@ def test_no_command_replaces_its_input(run, data, masks, tmp_path, capsys):
         ("--data", data, "--config", folder / "config.json"),
     ):
         assert run_command(*words, "--output", folder, "--overwrite") == 2
-        assert "error: the input " in capsys.readouterr().err
+        assert "would overwrite the input " in capsys.readouterr().err
     assert contents(folder) == before
 
 

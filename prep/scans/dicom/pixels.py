@@ -79,7 +79,7 @@ def frame_reader(data: Any, path: str) -> Callable[[int], np.ndarray]:
 
 
 def _check_size(data: Any, shape: tuple[int, int, int], size: int, path: str) -> None:
-    """Decoders allocate by the header, and drop what is left over, which would shear the picture."""
+    """Decoders allocate by the header and drop what is left over, which shears the picture."""
     syntax, content = data.file_meta.TransferSyntaxUID, data.get("PixelData")
     if content is None or data.BitsAllocated == 1:
         return
