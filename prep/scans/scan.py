@@ -48,8 +48,10 @@ def split_axes(sizes: Sequence[int], path: str) -> tuple[Shape, int]:
 
 def checked_grid(shape: Shape, affine: np.ndarray, path: str) -> Grid:
     remedy = "Export the scan again with its geometry, or repair the header."
-    if not np.isfinite(affine).all():
-        raise BadCase("bad-geometry", "the affine holds NaN or infinite values", remedy, path)
+    if not (np.abs(affine) < 1e15).all():
+        raise BadCase(
+            "bad-geometry", "the affine holds NaN, infinite or absurd values", remedy, path
+        )
     grid = Grid(shape, affine.astype(np.float64))
     if min(grid.spacing_mm) < 1e-9:
         cause = f"the spacing is zero on an axis ({sizes_text(grid.spacing_mm)} mm)"

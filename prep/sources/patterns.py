@@ -5,6 +5,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+import regex
+
 from prep.findings import Finding, UsageError, first_few
 from prep.scans import files
 from prep.sources.case import Case, Description, ListingOptions, Source, lacking
@@ -14,6 +16,8 @@ from prep.sources.tree import Tree
 _TOKEN = re.compile(r"(\{\w*\}|\*\*/|\*+|\?)")
 _WILDCARDS = {"**/": "(?:[^/]+/)*", "?": "[^/]"}
 _MOST_TOKENS = 12
+# For one path. Unlike `re`, `regex` can give up.
+_SECONDS = 1.0
 # What a pattern found in a path: the patient, the case, and whether it lies under test/.
 _Key = tuple[str, str, bool]
 
@@ -27,16 +31,15 @@ def _has_key(pattern: str) -> bool:
     return "{case}" in pattern or "{patient}" in pattern
 
 
-def compiled(pattern: str) -> re.Pattern[str]:
+def compiled(pattern: str) -> regex.Pattern[str]:
     """A name that comes twice must stand for the same text."""
     parts, seen = _TOKEN.split(pattern.replace("\\", "/").removeprefix("./").rstrip("/")), set()
     if len(parts) // 2 > _MOST_TOKENS:
         raise UsageError(f"the pattern {pattern} has over {_MOST_TOKENS} wildcards. Use fewer.")
-    outline = _outline(parts)
     for index, part in enumerate(parts):
         name = part[1:-1]
         if index % 2 == 0:
-            parts[index] = re.escape(part)
+            parts[index] = regex.escape(part)
         elif not part.startswith("{"):
             parts[index] = _WILDCARDS.get(part, "[^/]*")
         elif name in ("case", "patient", "structure"):
@@ -46,24 +49,20 @@ def compiled(pattern: str) -> re.Pattern[str]:
             raise UsageError(
                 f"the pattern {pattern} holds {part}. Use {{case}}, {{patient}} or {{structure}}."
             )
-    return re.compile(outline + "".join(parts), re.IGNORECASE)
+    return regex.compile("".join(parts), regex.IGNORECASE)
 
 
-def _outline(parts: Sequence[str]) -> str:
-    """Looks ahead for the fixed parts in their order, without ever going back.
-
-    A long path that lacks one would otherwise be tried in billions of ways.
-    """
-    gap = "(?s:.)" if "**/" in parts else "[^/]"
-    first, *rest = map(re.escape, parts[::2])
-    middle = "".join(f"(?>{gap}*?{part})" for part in rest[:-1])
-    return rf"(?={first}{middle}{gap}*{rest[-1]}\Z)" if rest else ""
-
-
-def match_path(regex: re.Pattern[str], path: str) -> re.Match[str] | None:
+def match_path(pattern: regex.Pattern[str], path: str) -> regex.Match[str] | None:
     """A pattern may leave out the suffix."""
     bare = os.path.join(os.path.dirname(path), files.stem(path))
-    return regex.fullmatch(bare) or regex.fullmatch(path)
+    try:
+        return pattern.fullmatch(bare, timeout=_SECONDS) or pattern.fullmatch(
+            path, timeout=_SECONDS
+        )
+    except TimeoutError:
+        raise UsageError(
+            f"a pattern's wildcards can be tried on {path} in too many ways. Use fewer."
+        ) from None
 
 
 def list_by_patterns(
@@ -106,10 +105,10 @@ def candidates(tree: Tree) -> list[str]:
 def _found(
     tree: Tree, pattern: str, paths: Iterable[str], *, is_mask: bool = False
 ) -> dict[_Key, list[tuple[str, str]]]:
-    regex, found = compiled(pattern), defaultdict(list)
+    wanted, found = compiled(pattern), defaultdict(list)
     for path in paths:
         relative = tree.relative(path)
-        if (match := match_path(regex, relative)) and _is_scan(tree, path):
+        if (match := match_path(wanted, relative)) and _is_scan(tree, path):
             named = match.groupdict()
             is_test = any(name.lower() in TEST_FOLDERS for name in relative.split("/")[:-1])
             key = named.get("patient", ""), named.get("case", ""), is_test

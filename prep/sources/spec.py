@@ -13,6 +13,7 @@ from prep.limits import MAX_LABELS
 from prep.remote import scheme_of
 from prep.storage import Storage, read_text
 
+_LONGEST_NAME = 500
 _EXAMPLE = "liver,kidney=kidney_left+kidney_right,tumour=GTV*"
 
 
@@ -67,4 +68,8 @@ def _entry(text: str) -> Entry:
     patterns = tuple(part.strip() for part in (parts.split("+") if is_renamed else [label]))
     if not label or label.startswith("#") or not all(patterns):
         raise UsageError(f"--structures has the entry {text.strip()!r}. Write it as in {_EXAMPLE}.")
+    if (longest := max(map(len, (label, *patterns)))) > _LONGEST_NAME:
+        raise UsageError(
+            f"--structures has a name of {longest:,} letters, over the limit of {_LONGEST_NAME}. Put commas between the names."
+        )
     return Entry(label, patterns)

@@ -143,6 +143,10 @@ def _read(text: str, path: str, scoring: bool) -> tuple[dict[str, str], dict[int
 def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[dict[str, str], dict[int, Row]]:
     header = [column_name(cell) for cell in records[0][1]]
     columns = [name for name in header if name and not name.startswith(NOTE)]
+    if "case" not in columns:
+        raise UsageError(
+            f"the header of {path} has the columns {first_few(columns)}. Look for a stray quote."
+        )
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
         raise UsageError(f"{path} has the column {first_few(twice)} twice. Rename or remove one.")
     rows = {}
@@ -194,7 +198,7 @@ def _fold(row: Row, line: int, path: str) -> int | None:
         return TEST
     if cell.lower() in ("", "train", "training"):
         return None
-    whole = re.fullmatch(r"(\d+)([.,]0*)?", cell)
+    whole = re.fullmatch(r"(\d{1,9})([.,]0*)?", cell)
     if not whole or int(whole[1]) > _MAX_FOLD:
         raise UsageError(
             f"{path}, line {line}: the fold is {cell!r}. "

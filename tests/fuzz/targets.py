@@ -9,7 +9,6 @@ import gzip
 import io
 import json
 import math
-import re
 from fractions import Fraction
 
 import msgspec
@@ -26,7 +25,6 @@ from prep.records.record import encode_record
 from prep.records.tfrecord import framed
 from prep.sources.case import Case, ListingOptions
 from prep.sources.listing import list_source
-from prep.sources.patterns import compiled
 from prep.sources.spec import matches, read_spec, spec_text
 from prep.storage import Storage, json_text
 from prep.structures.fill import filled
@@ -74,11 +72,6 @@ def patterns(folder):
 
     def attempt(random):
         image = mutations.of_text(random, random.choice(seeds))
-        # The look ahead that saves time must not change what matches.
-        regex = compiled(image)
-        plain = re.compile(regex.pattern.split(r"\Z)", 1)[-1], regex.flags)
-        for path in ("p1/a_img.nii.gz", "test/p2/aaaaaaa_img"):
-            assert bool(regex.fullmatch(path)) == bool(plain.fullmatch(path))
         options = ListingOptions(None, (image,), image.replace("_i", "_s").replace("smg", "seg"))
         _check_listing(list_source(LOCAL, str(folder), options))
 
@@ -175,6 +168,7 @@ def settings(folder):
 
 def headers(folder):
     """Each seed is read as an image, under a mask that is whole."""
+    sitk.ProcessObject.SetGlobalWarningDisplay(False)
     image, mask = ct(), save(folder / "mask.nii", two_organs(), ras())
     seeds = {
         save(folder / "a.nii", image, ras()): 352,

@@ -22,7 +22,7 @@ from prep.scans.streams import inflated_size
 warnings.filterwarnings("ignore", module=r"pydicom\b")
 pydicom.config.logger.propagate = False
 
-_META_BYTES = 4096
+_META_BYTES, _SURELY_FITS = 4096, 1 << 24
 _SEGMENTATIONS = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")  # And label maps.
 _NO_SCANS = {
     "RTDOSE": "a dose",
@@ -63,7 +63,13 @@ def read_dicom(path: str, *, pixels: bool = True) -> Any:
             raise damaged("the file does not start as a DICOM file does", path)
         _check_deflated(file.peek(_META_BYTES)[:_META_BYTES], path)
         # Some planning systems still write files with no preamble, which takes `force`.
-        data = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
+        try:
+            data = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
+        except MemoryError:
+            # pydicom asks for as many bytes as a tag says that it has, which may be four billion.
+            if os.path.getsize(path) > _SURELY_FITS:
+                raise
+            raise damaged("a tag claims more bytes than the file has", path) from None
         data.read_up_to = file.tell()
         return data
 
