@@ -70,6 +70,7 @@ def _entry(text: str) -> Entry:
         raise UsageError(f"--structures has the entry {text.strip()!r}. Write it as in {_EXAMPLE}.")
     if (longest := max(map(len, (label, *patterns)))) > _LONGEST_NAME:
         raise UsageError(
-            f"--structures has a name of {longest:,} letters, over the limit of {_LONGEST_NAME}. Put commas between the names."
+            f"--structures has a name of {longest:,} letters, over the limit of "
+            f"{_LONGEST_NAME}. Put commas between the names."
         )
     return Entry(label, patterns)
