@@ -139,6 +139,7 @@ def _of_cohort(
     every = list(summaries.values())
     agreeing = [summary for id, summary in summaries.items() if id not in audited.odd] or every
     findings = _unused_labels(every, plan) + mixed_planes(agreeing, plan) + labels_alike(plan)
+    findings += audited.of_cohort
     if is_standing:
         findings += cohort_drift(agreeing, plan) + renamed_channels(description, plan)
         findings += other_modalities(description, plan)

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from prep.audit.channels import other_modality, swapped_channels
-from prep.audit.labels import missing_labels, odd_values, swapped_sides
+from prep.audit.labels import missing_labels, never_together, odd_values, swapped_sides
 from prep.audit.measures import Kind, Table, measures_of, table_of
 from prep.audit.usual import Distance, distances
 from prep.findings import Finding, sizes_text
@@ -33,6 +33,7 @@ class Audit(msgspec.Struct, frozen=True):
     # The cases that get no say in the plan.
     odd: frozenset[str] = frozenset()
     oddness: dict[str, float] = {}
+    of_cohort: tuple[Finding, ...] = ()
 
 
 def audit(
@@ -61,10 +62,8 @@ def audit(
     shares = table.like_ct[may_plan].mean(axis=0)
     is_ct = [takes_as_ct(description, index, share) for index, share in enumerate(shares)]
     # Counted once over all cases, as without its holders every value would be rare.
-    counted = [
-        *(() if labels else odd_values(table, may_plan, planned)),
-        *_lost_geometry(cases, table, may_plan),
-    ]
+    odd_valued = [] if labels else list(odd_values(table, may_plan, planned))
+    counted = [*odd_valued, *_lost_geometry(cases, table, may_plan)]
     reference = may_plan
     # What is usual is found again without the odd cases, until they stay the same. So the verdict
     # on the others is what it would be if those had never been there.
@@ -89,6 +88,7 @@ def audit(
         },
         frozenset(itertools.compress(ids, is_odd)),
         dict(zip(ids, scores.tolist(), strict=True)),
+        () if labels or odd_valued else tuple(never_together(table)),
     )
 
 

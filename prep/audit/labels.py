@@ -34,16 +34,13 @@ def odd_values(
         holders = present[:, column]
         never_with = values[usual & ~present[holders].any(axis=0)]
         is_far = value > 2 * values[usual].max() + 10
-        held = f"the mask holds {value}, as {counted(int(holders.sum()), 'mask')} in all"
-        if len(never_with) and (is_far or is_rare[column] or len(values) == 2):
+        held = f"the mask holds the value {value}, which is in {holders.sum():,} of {len(holders):,} masks"
+        if len(never_with) and (is_far or is_rare[column]):
             cause = (
-                f"{held}, and none of them holds {first_few(never_with)}, so one structure may be "
+                f"{held}, and never beside {first_few(never_with)}, so one structure may be "
                 "stored under two values"
             )
-            remedy = (
-                f"If so, merge them with --structures, as in name={never_with[0]}+{value}. If not, "
-                "declare the labels with --labels."
-            )
+            remedy = _merge_or_declare(never_with[0], value)
         elif is_rare[column] and (is_far or counts[column] <= max(1, reference.sum() // 20)):
             cause = f"{held}, and it would be a class of its own"
             remedy = "Correct the mask, or declare the labels with --labels."
@@ -52,6 +49,26 @@ def odd_values(
         rejects = bool(is_far and is_rare[column]) and value not in planned
         finding = Finding("odd-value", cause, remedy, rejects=rejects)
         yield from ((row, finding) for row in np.flatnonzero(holders).tolist())
+
+
+def never_together(table: Table) -> list[Finding]:
+    """Two common values may well be two kinds of lesion, so no case is called odd for them."""
+    present = ~np.isnan(table.volume_ml)
+    if present.shape[1] != 2 or present.all(axis=1).any():
+        return []
+    (first, second), counts = table.label_values, present.sum(axis=0)
+    cause = (
+        f"{first} is in {counted(int(counts[0]), 'mask')} and {second} in {counts[1]:,}, and no "
+        "mask holds both, so one structure may be stored under two values"
+    )
+    return [Finding("odd-value", cause, _merge_or_declare(first, second))]
+
+
+def _merge_or_declare(usual: int, odd: int) -> str:
+    return (
+        f"If so, merge them with --structures, as in name={usual}+{odd}. If not, declare the "
+        "labels with --labels."
+    )
 
 
 def missing_labels(table: Table, reference: np.ndarray) -> Iterator[tuple[int, Finding]]:

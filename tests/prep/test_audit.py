@@ -105,6 +105,12 @@ def test_a_second_mask_among_the_channels_is_named_in_every_case(tmp_path, capsy
     assert "3 mask-as-channel" in capsys.readouterr().out.splitlines()[-2]
 
 
+def test_two_common_values_that_never_meet_get_one_warning(tmp_path):
+    rows = [add_case(tmp_path, f"c{n}", mri(n), MASK % 2 * np.uint8(1 + n % 2)) for n in range(6)]
+    assert convert(rows, tmp_path / "data") == 0 and found(tmp_path / "data") == [("", "odd-value")]
+    assert read_json(tmp_path / "data/plan.json")["cohort"]["cases"] == 6
+
+
 def test_a_second_protocol_and_natural_spread_are_no_findings():
     random = np.random.default_rng(0)
     cohort = [

@@ -252,16 +252,19 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_fails_the_job(
 def test_a_read_that_fails_once_inside_itk_is_no_bad_scan(tmp_path, monkeypatch):
     import SimpleITK as sitk
 
+    from prep.findings import BadCase
+    from prep.scans import itk
+
     (row,) = cohort(tmp_path, 1)
     sitk.WriteImage(sitk.ReadImage(tmp_path / row["image"]), tmp_path / "a.nrrd")
-    execute, calls = sitk.ImageFileReader.Execute, iter(range(9))
+    read, calls = itk.read_voxels, iter(range(9))
 
-    def failing(reader):
+    def failing(path, *more):
         if next(calls) in (0, 2):  # Once in the survey, and once when the shard is written.
-            raise RuntimeError("fread failed")
-        return execute(reader)
+            raise BadCase("damaged-file", "fread failed", "Copy it again.", path)
+        return read(path, *more)
 
-    monkeypatch.setattr(sitk.ImageFileReader, "Execute", failing)
+    monkeypatch.setattr(itk, "read_voxels", failing)
     assert convert([row | {"image": "a.nrrd"}], tmp_path / "data") == 0 and next(calls) == 4
 
 

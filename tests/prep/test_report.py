@@ -30,12 +30,10 @@ def test_the_report_works_offline_and_keeps_ids_as_text(tmp_path, page):
     assert page.locator("h2").first.inner_text() == "Needs attention"
     assert page.locator(".findings td").first.inner_text() == "=<script>alert(1)</script>"
     assert page.locator("script").count() == 0
-    assert (
-        page.locator("figcaption")
-        .first.inner_text()
-        .startswith("../<b>huge</b> label 1 volume large")
-    )
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [384] * 9
+    odd = page.locator(".findings tr", has_text="../<b>huge</b>")
+    assert "label 1 has 4.2 ml, against 0.12" in odd.inner_text() and odd.locator("img").count()
+    assert page.locator(".gallery figcaption").first.inner_text().startswith("../<b>huge</b>")
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [384] * 11
 
 
 def test_the_page_stays_small_at_50000_cases(tmp_path, page):
