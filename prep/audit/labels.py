@@ -34,7 +34,7 @@ def odd_values(
         holders = present[:, column]
         never_with = values[usual & ~present[holders].any(axis=0)]
         is_far = value > 2 * values[usual].max() + 10
-        held = f"the mask holds the value {value}, which is in {holders.sum():,} of {len(holders):,} masks"
+        held = f"the value {value} is in {holders.sum():,} of {len(holders):,} masks"
         if len(never_with) and (is_far or is_rare[column]):
             cause = (
                 f"{held}, and never beside {first_few(never_with)}, so one structure may be "
@@ -97,7 +97,13 @@ def swapped_sides(table: Table, reference: np.ndarray) -> Iterator[tuple[int, Fi
         for second in known[np.argsort(np.abs(typical[known] - typical[first]))][: _LIKE_SIZED + 1]
         if second != first
     }
-    for first, second in sorted(pairs):
+    middles = {
+        n: np.nanmedian((table.centre[:, n] * table.extent_mm)[reference], axis=0) for n in known
+    }
+    # A left and a right organ come first, as they say more than either does with a third.
+    for first, second in sorted(
+        pairs, key=lambda p: (-np.abs(middles[p[0]] - middles[p[1]])[0], p)
+    ):
         apart_mm = (table.centre[:, first] - table.centre[:, second]) * table.extent_mm
         for axis, apart in enumerate(apart_mm.T):
             if not (usual := range_of(apart[reference])) or usual.low * usual.high <= 0:
