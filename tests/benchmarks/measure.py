@@ -22,7 +22,7 @@ class Cost:
         return f"{self.seconds:.1f} s, {self.peak_gb:.2f} GB"
 
 
-def run_measured(command, log, **environment):
+def run_measured(command, log, statuses=(0,), **environment):
     """The wall time of a command, and the peak of its process tree's resident memory."""
     peak, started = 0, time.monotonic()
     with open(log, "w") as file:
@@ -35,7 +35,7 @@ def run_measured(command, log, **environment):
                 peak = max(peak, sum(one.memory_info().rss for one in tree))
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(0.1)
-    if process.returncode:
+    if process.returncode not in statuses:
         raise subprocess.CalledProcessError(process.returncode, f"{command[0]} (see {log})")
     return Cost(time.monotonic() - started, peak / 1e9)
 
