@@ -16,7 +16,7 @@ MAX_LABEL_VALUE = 2**32 - 1
 MAX_FOLDS = 100_000
 MAX_LOCAL_WORKERS = 1024
 # Of a DICOM file that is deflated as a whole.
-MAX_INFLATED_BYTES = 1_000_000_000
+MAX_INFLATED_BYTES = 500_000_000
 # Of a table, a JSON file or a list of structures.
 MAX_TEXT_BYTES = 500_000_000
 MAX_PATCH_VOXELS = 512**3

@@ -46,10 +46,7 @@ def check_voxels(path: str, header: bytes, values: int, value_bytes: int, row: i
         # MetaImage skips before it inflates, and NRRD after.
         before, most = (0, wanted + own_skip) if encoding else (own_skip, wanted)
         most = 4 * most + (1 << 20) if skip == "-1" else most
-        held = sum(
-            inflated_size(one, before or _after_lines(one, start, header), most)
-            for one, start in parts
-        )
+        held = sum(_unpacked(one, start + before, header, most) for one, start in parts)
     else:
         held = sum(os.path.getsize(one) - start for one, start in parts)
     may_hold_more = is_text or encoding == "hex" or skips_lines or skip not in ("", "0")
@@ -62,10 +59,10 @@ def check_voxels(path: str, header: bytes, values: int, value_bytes: int, row: i
         raise BadCase("damaged-file", cause, EXPORT_AGAIN, path)
 
 
-def _after_lines(path: str, start: int, header: bytes) -> int:
+def _unpacked(path: str, start: int, header: bytes, most: int) -> int:
     lines = field(header, "line ?skip")
     with open(path, "rb") as file:
         file.seek(start)
         for _ in range(int(lines) if lines.isdecimal() and len(lines) < 7 else 0):
             file.readline(1 << 20)
-        return file.tell()
+        return inflated_size(file, path, most)

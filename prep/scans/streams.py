@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
+from typing import BinaryIO
 
 import numpy as np
 from isal import igzip, isal_zlib
@@ -48,23 +49,20 @@ def read_bytes(path: str, offset: int, size: int) -> np.ndarray:
     return content
 
 
-def inflated_size(path: str, offset: int, most: int, wbits: int = zlib.MAX_WBITS | 32) -> int:
-    """Of the zlib or gzip data from `offset`, in flat memory. Counting stops soon after `most`."""
+def inflated_size(file: BinaryIO, path: str, most: int, wbits: int = zlib.MAX_WBITS | 32) -> int:
+    """Of the zlib or gzip data that follows, in flat memory. Counting stops soon after `most`."""
     inflater, size, rest = isal_zlib.decompressobj(wbits), 0, b""
-    with open(path, "rb") as file:
-        file.seek(offset)
-        try:
-            while size <= most and (part := rest or file.read(1 << 14)):
-                if inflater.eof:
-                    if not part.startswith(b"\x1f\x8b"):  # Else a further member of a gzip file.
-                        break
-                    inflater = isal_zlib.decompressobj(wbits)
-                size += len(inflater.decompress(part))
-                rest = inflater.unused_data if inflater.eof else b""
-        except isal_zlib.error as error:
-            raise BadCase(
-                "damaged-file", f"the compressed data is corrupt: {error}", EXPORT_AGAIN, path
-            ) from None
+    try:
+        while size <= most and (part := rest or file.read(1 << 14)):
+            if inflater.eof:
+                if not part.startswith(b"\x1f\x8b"):  # Else a further member of a gzip file.
+                    break
+                inflater = isal_zlib.decompressobj(wbits)
+            size += len(inflater.decompress(part))
+            rest = inflater.unused_data if inflater.eof else b""
+    except isal_zlib.error as error:
+        cause = f"the compressed data is corrupt: {error}"
+        raise BadCase("damaged-file", cause, EXPORT_AGAIN, path) from None
     if size <= most and not inflater.eof:
         cause = "the compressed data does not end where the header says: it may be truncated"
         raise BadCase("damaged-file", cause, EXPORT_AGAIN, path)

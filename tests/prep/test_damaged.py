@@ -16,6 +16,8 @@ from pydicom import uid
 import prep.cli
 from prep.scans import itk_process
 from prep.scans.dicom.compressed import fits
+from prep.scans.dicom.header import HeaderReader
+from prep.storage import Storage
 from tests.dicom_files import Series, ct, ras, two_organs
 from tests.helpers import (
     cohort,
@@ -81,6 +83,7 @@ def test_a_deflated_dicom_file_is_measured_before_it_is_inflated(tmp_path, monke
     assert survey(path, mask).summary
     monkeypatch.setattr("prep.scans.dicom.file.MAX_INFLATED_BYTES", 3000)
     assert rejection(path, mask).code == "too-large"
+    assert HeaderReader(Storage(), ())(path)[0].what == "a DICOM file that is too large"
 
 
 def test_impossible_files_cost_only_their_cases(tmp_path):

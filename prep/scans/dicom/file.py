@@ -1,15 +1,14 @@
 """Reads one DICOM file, and tells what kind of object it is."""
 
-import io
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 import pydicom
 from pydicom import uid
-from pydicom.filereader import read_dataset, read_preamble
+from pydicom.filereader import read_dataset, read_partial, read_preamble
 
 from prep.findings import BadCase
 from prep.limits import MAX_INFLATED_BYTES
@@ -23,6 +22,8 @@ warnings.filterwarnings("ignore", module=r"pydicom\b")
 pydicom.config.logger.propagate = False
 
 _META_BYTES, _SURELY_FITS = 4096, 1 << 24
+_FIRST_PIXELS, _LAST_TAG = 0x7FE00008, 0xFFFFFFFF
+_DEFLATED = uid.DeflatedExplicitVRLittleEndian
 _SEGMENTATIONS = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")  # And label maps.
 _NO_SCANS = {
     "RTDOSE": "a dose",
@@ -61,28 +62,40 @@ def read_dicom(path: str, *, pixels: bool = True) -> Any:
     with open(path, "rb") as file, dicom_errors(path):
         if not starts_like_dicom(file.peek(132)):
             raise damaged("the file does not start as a DICOM file does", path)
-        _check_deflated(file.peek(_META_BYTES)[:_META_BYTES], path)
-        # Some planning systems still write files with no preamble, which takes `force`.
-        try:
-            data = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
-        except MemoryError:
-            # pydicom asks for as many bytes as a tag says that it has, which may be four billion.
-            if os.path.getsize(path) > _SURELY_FITS:
-                raise
-            raise damaged("a tag claims more bytes than the file has", path) from None
+        data = read_until(file, path, _LAST_TAG if pixels else _FIRST_PIXELS - 1)
         data.read_up_to = file.tell()
         return data
 
 
-def _check_deflated(start: bytes, path: str) -> None:
+def read_until(file: BinaryIO, path: str, last: int, tags: Any = None) -> Any:
+    """From the start up to the tag `last`; of those, only `tags` if they are given."""
+    _check_deflated(file, path)
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    try:
+        # Some planning systems still write files with no preamble, which takes `force`. A run of
+        # zeros would be parsed for minutes, as one empty tag after another. Tags are compared
+        # as plain numbers, as pydicom's own way is ten times slower.
+        return read_partial(
+            file, lambda tag, *_: not 0 < int(tag) <= last, force=True, specific_tags=tags
+        )
+    except MemoryError:
+        # pydicom asks for as many bytes as a tag says that it has, which may be four billion.
+        if size > _SURELY_FITS:
+            raise
+        raise damaged("a tag claims more bytes than the file has", path) from None
+
+
+def _check_deflated(file: BinaryIO, path: str) -> None:
     """pydicom inflates a deflated file whole, even for its header."""
-    if uid.DeflatedExplicitVRLittleEndian.encode() not in start:
+    file.seek(0)
+    if _DEFLATED.encode() not in file.read(_META_BYTES):
         return
-    meta = io.BytesIO(start)
-    read_preamble(meta, force=True)
-    found = read_dataset(meta, False, True, stop_when=lambda tag, *_: tag.group != 2)
-    if found.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian and (
-        inflated_size(path, meta.tell(), MAX_INFLATED_BYTES, wbits=-15) > MAX_INFLATED_BYTES
+    file.seek(0)
+    read_preamble(file, force=True)
+    meta = read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
+    if meta.get("TransferSyntaxUID") == _DEFLATED and (
+        inflated_size(file, path, MAX_INFLATED_BYTES, wbits=-15) > MAX_INFLATED_BYTES
     ):
         cause = f"the deflated file holds over the limit of {MAX_INFLATED_BYTES:,} bytes"
         raise BadCase("too-large", cause, "Export it again, uncompressed.", path)

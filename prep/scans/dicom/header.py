@@ -10,11 +10,10 @@ from typing import Any, BinaryIO
 import msgspec
 import xxhash
 from pydicom.datadict import tag_for_keyword
-from pydicom.filereader import read_partial
 
 from prep.findings import BadCase, UsageError
 from prep.scans.dicom import annotations
-from prep.scans.dicom.file import AN_INDEX, dicom_errors, is_index, kind_of, texts_of
+from prep.scans.dicom.file import AN_INDEX, dicom_errors, is_index, kind_of, read_until, texts_of
 from prep.scans.files import starts_like_dicom, suffix
 from prep.scans.header import Header, Kind, digest_of
 from prep.storage import Storage
@@ -61,7 +60,9 @@ class HeaderReader:
                 return _NO_DICOM if suffix(path) else Header("foreign"), 0, 0
             try:
                 with dicom_errors(path):
-                    data = _read_start(start, file, last, [*self._shared, _INSTANCE, _POSITION])
+                    data = _read_start(
+                        start, file, path, last, [*self._shared, _INSTANCE, _POSITION]
+                    )
                     raw = {int(tag): element.value for tag, element in data.items()}
                     instance, position = (
                         _hash(raw.pop(tag, None)) for tag in (_INSTANCE, _POSITION)
@@ -70,8 +71,9 @@ class HeaderReader:
                     # A file with many frames may give its name to a case, as a folder may.
                     if not position or "NumberOfFrames" in data or key not in self._seen:
                         self._seen[key] = self._header(data, path)
-            except BadCase:
-                return Header("damaged", "a DICOM file that is cut short or corrupt"), 0, 0
+            except BadCase as error:
+                why = "too large" if error.finding.code == "too-large" else "cut short or corrupt"
+                return Header("damaged", f"a DICOM file that is {why}"), 0, 0
         header = self._seen[key]
         return (
             self._annotation(header, path) if header.is_annotation else header,
@@ -100,7 +102,7 @@ class HeaderReader:
     def _annotation(self, header: Header, path: str) -> Header:
         try:
             with self._storage.open(path) as file, dicom_errors(path):
-                data = _read_until(file, _PER_FRAME - 1)
+                data = read_until(file, path, _PER_FRAME - 1)
                 header = msgspec.structs.replace(
                     header,
                     frame_of_reference=digest_of(annotations.frame_of_reference(data)),
@@ -119,22 +121,16 @@ class HeaderReader:
 def kind_of_file(storage: Storage, path: str) -> Kind:
     with storage.open(path, _START_BYTES) as file, dicom_errors(path):
         is_dicom = starts_like_dicom(file.read(132))
-        return kind_of(_read_until(file, _ROWS))[0] if is_dicom else "foreign"
+        return kind_of(read_until(file, path, _ROWS))[0] if is_dicom else "foreign"
 
 
-def _read_start(start: bytes, file: BinaryIO, last: int, tags: Sequence[int]) -> Any:
+def _read_start(start: bytes, file: BinaryIO, path: str, last: int, tags: Sequence[int]) -> Any:
     """From memory if the tags end within `start`: pydicom asks a file for its place at each one."""
     with suppress(Exception):  # The whole file tells whether it was only the end of `start`.
-        data = _read_until(held := io.BytesIO(start), last, tags)
+        data = read_until(held := io.BytesIO(start), path, last, tags)
         if held.tell() < len(start):
             return data
-    return _read_until(file, last, tags)
-
-
-def _read_until(file: BinaryIO, last: int, tags: Any = None) -> Any:
-    file.seek(0)
-    # As plain numbers: pydicom's own comparison of tags is ten times slower.
-    return read_partial(file, lambda tag, *_: int(tag) > last, force=True, specific_tags=tags)
+    return read_until(file, path, last, tags)
 
 
 def _hash(raw: object) -> int:
