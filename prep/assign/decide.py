@@ -189,6 +189,7 @@ def _unused_labels(summaries: list[CaseSummary], plan: Plan) -> list[Finding]:
 def _absent(surveyed: Sequence[Surveyed], earlier_choices: SettledEarlier) -> list[Finding]:
     """Cases that the splits or the last conversion know, and SOURCE does not."""
     listed = {one.case.id for one in surveyed} | earlier_choices.review.excluded
+    last = earlier_choices.manifest
     known = {
         "--splits": earlier_choices.splits.folds if earlier_choices.splits else (),
         WITHDRAWN: earlier_choices.manifest.case_ids if earlier_choices.manifest else (),

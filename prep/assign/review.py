@@ -25,7 +25,7 @@ class Review(msgspec.Struct, frozen=True):
         if unknown := sorted((self.accepted | self.excluded).difference(ids)):
             raise UsageError(
                 f"--accept or --exclude names {first_few(unknown)}, but the cases are "
-                f"{first_few(ids, 3)}. Use the ids as the report gives them."
+                f"{first_few(ids, 3)}. Use the report's ids, and none that SOURCE no longer has."
             )
 
 

@@ -47,6 +47,7 @@ def odd_values(
         else:
             continue
         rejects = bool(is_far and is_rare[column]) and value not in planned
+        remedy += " If it is right, pass --replan with --accept." * rejects
         finding = Finding("odd-value", cause, remedy, rejects=rejects)
         yield from ((row, finding) for row in np.flatnonzero(holders).tolist())
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from prep.assign.decide import Decision, SettledEarlier
+from prep.assign.review import Review
 from prep.audit.kinds import worst_first
 from prep.findings import Finding, UsageError, first_few
 from prep.job.settings import Job, labels_digest
@@ -61,6 +62,8 @@ def finish(
         (finding for finding in findings if finding.rejects), key=lambda finding: finding.case
     )
 
+    review = Review(earlier.review.accepted.intersection(decision.keys), earlier.review.excluded)
+
     def path(name: str) -> str:
         return os.path.join(job.output, name)
 
@@ -74,7 +77,7 @@ def finish(
     outputs.write(
         path(REPORT_FILE),
         render_report(
-            decision, findings, description, thumbnail, earlier.review, converted=not job.check_only
+            decision, findings, description, thumbnail, review, converted=not job.check_only
         ),
     )
     if decision.plan is not None and decision.tasks and (plan_path := job.plan_output):
@@ -103,7 +106,7 @@ def finish(
             tuple(sorted(id for shard in tests for id in shard.cases)),
             tests,
             spec_text(description.spec),
-            tuple(sorted(earlier.review.accepted)),
+            tuple(sorted(review.accepted)),
             {id: folds.get(id) for id in sorted(earlier.review.excluded)},
             labels_digest(description),
         )

@@ -64,14 +64,14 @@ class Job(msgspec.Struct, frozen=True):
         outputs.claim(
             [*paths, plan] if plan else paths,
             (self.source, self.labels_file, self.splits_file, self.plan_file, self.structures_file),
-            # --replan asks for a plan to be replaced, edited or not.
-            accept=lambda path: path == plan and self.replan and self._is_plan(path),
+            accept=lambda path: path == plan and self._may_replace_plan(path),
         )
         return outputs
 
-    def _is_plan(self, path: str) -> bool:
+    def _may_replace_plan(self, path: str) -> bool:
+        """--replan asks for that, edited or not. And an equal plan loses nothing."""
         try:
-            return bool(read_plan(self.storage, path))
+            return read_plan(self.storage, path) == self._standing_plan() or self.replan
         except UsageError:
             return False
 
@@ -93,6 +93,7 @@ class Job(msgspec.Struct, frozen=True):
         source = list_source(self.storage, self.source, options)
         self.review.require_among([case.id for case in source.cases])
         excluded = self.review.after(last).excluded
+        source = source.described(excluded=tuple(c.id for c in source.cases if c.id in excluded))
         source = source.with_cases([case for case in source.cases if case.id not in excluded])
         if not source.cases:
             raise UsageError("every case is excluded. --accept takes one back.")
@@ -121,7 +122,7 @@ class Job(msgspec.Struct, frozen=True):
             plan,
             last,
             read_splits(storage, self.splits_file) if self.splits_file else None,
-            self.review.after(last),
+            Review(self.review.after(last).accepted, frozenset(description.excluded)),
             self._unapplied_labels(description, plan, last) if plan else (),
         )
 

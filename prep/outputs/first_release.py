@@ -3,6 +3,7 @@
 That also serves a folder that was copied without its hidden files.
 """
 
+import json
 import os
 import re
 import zlib
@@ -47,7 +48,7 @@ _STARTS = {
         "metrics.json": _VERSIONED + b"truth",
     },
     "export": {
-        "model-card.md": rb"# Model card\n.*\n## Data\n",
+        "model-card.md": rb"# Model card\n\n[^\n]* for segmentation, trained with voxshard\.\n",
         "plan.json": _PLAN,
         "covariates.json": rb'\[\n \{\n  "name"',
         "model.onnx": rb"\x08.\x12\x07tf2onnx",
@@ -56,6 +57,7 @@ _STARTS = {
 }
 # Where a file's start says too little, this one must be the release's too. It is replaced last.
 _WITNESSES = {
+    ("prep", "plan.json"): "manifest.json",
     ("export", "plan.json"): "model-card.md",
     ("export", "covariates.json"): "model-card.md",
     ("export", "model.onnx"): "model-card.md",
@@ -74,8 +76,19 @@ def wrote(storage: Storage, command: str, path: str) -> bool:
         return False
     if witness := _WITNESSES.get((command, name)):
         beside = os.path.join(folder, witness)
-        return read_receipt(storage, beside) is None and wrote(storage, command, beside)
+        is_old = read_receipt(storage, beside) is None and wrote(storage, command, beside)
+        return is_old and (command != "prep" or _is_applied(storage, path, beside))
     return starts[0] != _GZIP or _names_predict(content) == (command == "predict")
+
+
+def _is_applied(storage: Storage, plan: str, manifest: str) -> bool:
+    """A plan that differs from its manifest's was edited."""
+    try:
+        return bool(
+            json.loads(storage.read(plan)) == json.loads(storage.read(manifest)).get("plan")
+        )
+    except ValueError:
+        return False
 
 
 def _names_predict(content: bytes) -> bool:

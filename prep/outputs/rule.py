@@ -109,7 +109,7 @@ class Outputs:
     def _origin(self, path: str) -> str:
         receipt = read_receipt(self.storage, path)
         if receipt is None:
-            return f"not written by {self.command}"
+            return f"not written by {self.command}, or changed since"
         if receipt.command != self.command:
             return f"written by {receipt.command}"
         return f"changed since {self.command} wrote it"

@@ -15,29 +15,37 @@ from prep.storage import Storage
 _MOST_AXES = 16
 
 
-def field(header: bytes, name: str) -> str:
-    """The value of a line of either format, in lower case; empty if there is none."""
-    found = re.search(rf"(?im)^[ \t]*(?:{name})[ \t]*[:=][ \t]*(.*)".encode(), header)
-    return found[1].decode(errors="replace").strip().lower() if found else ""
+def _values(header: bytes, nrrd: str = "", metaimage: str = "") -> list[str]:
+    """Of a field, by its name in each format, in lower case. NRRD's `key:=value` is no field."""
+    name, mark = (nrrd, ":(?!=)") if header.startswith(b"NRRD") else (metaimage, "[:=]")
+    lines = re.findall(rf"(?im)^[ \t]*{name}[ \t]*{mark}(.*)".encode(), header) if name else []
+    return [line.decode(errors="replace").strip().lower() for line in lines]
+
+
+def _field(header: bytes, nrrd: str = "", metaimage: str = "") -> str:
+    return next(iter(_values(header, nrrd, metaimage)), "")
 
 
 def check_axes(header: bytes, path: str) -> None:
     """MetaImage's reader has room for ten, and writes past it."""
-    for given in re.findall(rb"(?im)^\s*(?:NDims|dimension)\s*[:=][ \t]*(\S*)", header):
-        if not (len(given) < 3 and given.isdigit() and 0 < int(given) < _MOST_AXES):
-            cause = (
-                f"the header gives {given[:20].decode(errors='replace')!r} as its number of axes"
-            )
+    for given in _values(header, "dimension", "NDims"):
+        if not (len(given) < 3 and given.isdecimal() and 0 < int(given) < _MOST_AXES):
+            cause = f"the header gives {given[:20]!r} as its number of axes"
             raise BadCase("bad-header", cause, EXPORT_AGAIN, path)
 
 
 def check_voxels(path: str, header: bytes, values: int, value_bytes: int, row: int) -> None:
     """`header` is all of it, up to any attached voxels. `row` is the number of values in a row."""
     parts = [(one, 0) for one in files.members(Storage(), path)[1:]] or [(path, len(header))]
-    encoding, skip = field(header, "encoding"), field(header, "byte ?skip|HeaderSize")
-    skips_lines = field(header, "line ?skip") not in ("", "0")
-    is_text = encoding in ("ascii", "txt", "text") or field(header, "BinaryData")[:1] in ("f", "0")
-    is_packed = encoding in ("gz", "gzip") or field(header, "CompressedData")[:1] in ("t", "1")
+    encoding, skip = _field(header, "encoding"), _field(header, "byte ?skip", "HeaderSize")
+    skips_lines = _field(header, "line ?skip") not in ("", "0")
+    is_text = encoding in ("ascii", "txt", "text") or _field(header, metaimage="BinaryData")[
+        :1
+    ] in ("f", "0")
+    is_packed = encoding in ("gz", "gzip") or _field(header, metaimage="CompressedData")[:1] in (
+        "t",
+        "1",
+    )
     if encoding.startswith("bz"):
         return  # ITK refuses it by name.
     wanted = values * (1 if is_text else value_bytes)
@@ -49,7 +57,11 @@ def check_voxels(path: str, header: bytes, values: int, value_bytes: int, row: i
         held = sum(_unpacked(one, start + before, header, most) for one, start in parts)
     else:
         held = sum(os.path.getsize(one) - start for one, start in parts)
-    may_hold_more = is_text or encoding == "hex" or skips_lines or skip not in ("", "0")
+    # A pattern may take only some of the files that fit it.
+    is_pattern = "%" in _field(header, "data ?file", "ElementDataFile")
+    may_hold_more = (
+        is_pattern or is_text or encoding == "hex" or skips_lines or skip not in ("", "0")
+    )
     # Some writers end a file with a line break.
     spare = 0 if is_packed else len(parts) * max(2, row * value_bytes - 1)
     if held < wanted or (held > wanted + spare and not may_hold_more):
@@ -60,7 +72,7 @@ def check_voxels(path: str, header: bytes, values: int, value_bytes: int, row: i
 
 
 def _unpacked(path: str, start: int, header: bytes, most: int) -> int:
-    lines = field(header, "line ?skip")
+    lines = _field(header, "line ?skip")
     with open(path, "rb") as file:
         file.seek(start)
         for _ in range(int(lines) if lines.isdecimal() and len(lines) < 7 else 0):

@@ -121,6 +121,8 @@ class Description(msgspec.Struct, frozen=True):
     spec: tuple[Entry, ...] = ()
     # Whether it is a table with a column fold or split.
     has_folds: bool = False
+    # The ids of cases that SOURCE holds, and that the user has left out.
+    excluded: tuple[str, ...] = ()
 
 
 class Source(msgspec.Struct, frozen=True):

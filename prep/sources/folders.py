@@ -54,7 +54,7 @@ def case_folders(storage: Storage, root: str, output: str, depth: int = 1) -> It
         if files.is_clutter(name) or path == output:
             continue
         try:
-            if is_ours(listing := storage.list(path), even_masks=True):
+            if is_ours(storage, path, listing := storage.list(path), even_masks=True):
                 continue
             scans = _scans_of_case(storage, path)
         except PermissionError as error:
@@ -74,7 +74,9 @@ def case_folders(storage: Storage, root: str, output: str, depth: int = 1) -> It
 def _holds_only_ours(storage: Storage, path: str, listing: Listing) -> bool:
     inner = [os.path.join(path, name) for name in listing.folders if not files.is_clutter(name)]
     with suppress(PermissionError):
-        return bool(inner) and all(is_ours(storage.list(one), even_masks=True) for one in inner)
+        return bool(inner) and all(
+            is_ours(storage, one, storage.list(one), even_masks=True) for one in inner
+        )
     return False
 
 

@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from prep.outputs.receipts import RECEIPTS_FOLDER
+from prep.outputs import first_release
+from prep.outputs.receipts import RECEIPTS_FOLDER, read_receipt
 from prep.remote import Listing, scheme_of
 from prep.scans import files
 from prep.storage import Storage
@@ -26,6 +27,7 @@ _OWN_NAMES = (
 )
 _OWN_FOLDER = re.compile(
     r"\..*|shards|surveys|spool|checkpoints|tensorboard|validation|saved_model|held-out|fold_\d+"
+    r"|probabilities"
 )
 
 
@@ -67,19 +69,26 @@ def may_be_dicom(name: str) -> bool:
     return not (name.lower().endswith(COMPANIONS) or files.unread_format(name))
 
 
-def is_ours(listing: Listing, *, even_masks: bool = False) -> bool:
-    """Whether a command wrote the folder. Predicted masks may be wanted, as a start for labels."""
-    names = {*listing.files, *listing.folders}
-    if names.isdisjoint((".lock", RECEIPTS_FOLDER)) or names.isdisjoint(_OWN_NAMES):
+def is_ours(storage: Storage, folder: str, listing: Listing, *, even_masks: bool = False) -> bool:
+    """Whether it holds a command's results, and no scan or folder of the user's beside them.
+
+    Masks that a command wrote count only with `even_masks`, as a pattern may ask for them.
+    """
+    if {*listing.files, *listing.folders}.isdisjoint((".lock", RECEIPTS_FOLDER)):
         return False
-    if files.scan_names(listing.files):
-        return even_masks and ({"volumes.csv", "rejected.csv"} <= names)
-    # A command may also have written into a folder of the user's, beside their cases.
-    has_slices = any(
-        may_be_dicom(n) and not (files.is_clutter(n) or n.endswith((".npz", ".onnx")))
-        for n in listing.files
+    scans = [os.path.join(folder, name) for name in files.scan_names(listing.files)]
+    if scans and not (even_masks and all(_is_result(storage, path) for path in scans)):
+        return False
+    rest = [n for n in listing.files if not (files.is_clutter(n) or n.endswith((".npz", ".onnx")))]
+    return (
+        not any(map(may_be_dicom, rest))
+        and all(_OWN_FOLDER.fullmatch(name) for name in listing.folders)
+        and bool(scans or {*listing.files, *listing.folders}.intersection(_OWN_NAMES))
     )
-    return not has_slices and all(_OWN_FOLDER.fullmatch(name) for name in listing.folders)
+
+
+def _is_result(storage: Storage, path: str) -> bool:
+    return read_receipt(storage, path) is not None or first_release.wrote(storage, "predict", path)
 
 
 def walk(storage: Storage, root: str, output: str = "") -> Tree:
@@ -95,7 +104,7 @@ def walk(storage: Storage, root: str, output: str = "") -> Tree:
                 raise
             tree.denied.append(folder)
             continue
-        if folder != root and is_ours(listing):
+        if folder != root and is_ours(storage, folder, listing):
             continue
         tree.names[folder] = [name for name in listing.files if not files.is_clutter(name)]
         for name in reversed(listing.folders):

@@ -13,6 +13,7 @@ _DROPPED_BITS = 13
 BINS = 1 << (32 - _DROPPED_BITS)
 # Every case gets this much weight, so that a large organ does not outvote a small one.
 _CASE_WEIGHT = 1 << 24
+_AIR = -1024
 _SAMPLE_VOXELS = 1 << 15
 # A case's channel count, so that an odd case cannot taint the others; the channel; and whether the
 # values are the foreground's or, from a negative case, the whole image's.
@@ -63,8 +64,12 @@ def intensities_of(channel: np.ndarray) -> Intensities:
     """Of CT, without what a scanner writes outside its field of view."""
     ordered = np.sort(sample_of(channel))
     inside = ordered[np.searchsorted(ordered, LOWEST_HOUNSFIELD) :]
-    if 0 < inside.size < ordered.size and (found := _percentiles(inside)).look_like_ct:
-        return found
+    if 0 < inside.size < ordered.size:
+        if (found := _percentiles(inside)).look_like_ct:
+            return found
+        # All air may have been padded too. What is left still dips below 0, as no MRI does.
+        if found.low < 0 and (found := _percentiles(np.maximum(ordered, _AIR))).look_like_ct:
+            return found
     return _percentiles(ordered)
 
 

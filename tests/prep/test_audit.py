@@ -156,11 +156,11 @@ def test_accepting_and_excluding_are_remembered_and_can_be_undone(tmp_path, caps
     assert "names c3, but the cases are" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("padding", [-8192, -32768])
-def test_padded_ct_gives_the_records_of_plain_ct(tmp_path, padding):
+@pytest.mark.parametrize(("padding", "where"), [(-8192, _X < 2), (-32768, _X < 2), (-32768, ~BODY)])
+def test_padded_ct_gives_the_records_of_plain_ct(tmp_path, padding, where):
     for name, image in (
         ("plain", ct),
-        ("padded", lambda n: np.where(_X < 2, padding, ct(n)).astype("i2")),
+        ("padded", lambda n: np.where(where, padding, ct(n)).astype("i2")),
     ):
         assert convert(cases(tmp_path, 3, image), tmp_path / name) == 0
         assert found(tmp_path / name) == []
@@ -223,7 +223,8 @@ def test_changed_labels_are_refused_until_applied_and_an_edited_plan_stands(tmp_
 
 def test_nothing_of_a_withdrawn_case_is_left_after_prune(tmp_path):
     data, rows = tmp_path / "data", cases(tmp_path, 3)
-    assert convert([*rows, add_case(tmp_path, "with<drawn>", ct(9), MASK, THICK)], data) == 0
+    more = [add_case(tmp_path, name, ct(9), MASK, THICK) for name in ("with<drawn>", "drawn")]
+    assert convert(rows + more, data, "--accept", "with<drawn>", "--exclude", "drawn") == 0
     assert convert(rows, data) == 0 and "with<drawn>" in findings(data)[0]["cause"]
     assert prep.cli.main(["prune", "--data", str(data)]) == 0
     assert [name for name, content in contents(data).items() if b"drawn" in content] == []

@@ -20,10 +20,12 @@ from prep.scans.dicom.header import HeaderReader
 from prep.storage import Storage
 from tests.dicom_files import Series, ct, ras, two_organs
 from tests.helpers import (
+    assert_same_record,
     cohort,
     convert,
     findings,
     read_json,
+    record_of,
     records,
     rejection,
     save,
@@ -191,3 +193,22 @@ def test_our_own_folders_inside_the_source_are_no_cases(tmp_path):
     for output in ("data", "data", "more/data", "again", "data"):
         assert convert(tmp_path, tmp_path / output) == 0
         assert findings(tmp_path / output) == [] and set(records(tmp_path / output)) == {"p0", "p1"}
+    look = ["extract", "--data", str(tmp_path / "data"), "--case", "p0", "--output"]
+    assert prep.cli.main([*look, str(tmp_path / "look")]) == 0
+    for name in (".lock", "volumes.csv", "rejected.csv"):  # As predict leaves in a case's folder.
+        (tmp_path / "p1" / name).touch()
+    assert convert(tmp_path, tmp_path / "data") == 0 and set(records(tmp_path / "data")) == {
+        "p0",
+        "p1",
+    }
+
+
+@pytest.mark.parametrize(
+    ("suffix", "key"), [("mhd", b"Dimension = 3D"), ("nhdr", b"Dimension:=3D")]
+)
+def test_a_range_of_numbered_files_and_a_users_own_keys_are_no_faults(tmp_path, suffix, key):
+    image, mask = itk_file(path := tmp_path / f"a.{suffix}")
+    for z in range(9):
+        (tmp_path / f"s{z}.raw").write_bytes(ct()[:, :, (z - 2) % 6].tobytes("F"))
+    edit(path, rb"(ElementDataFile = |data file: )a.raw", key + rb"\n\1s%d.raw 2 7 1")
+    assert_same_record(record_of(image, mask), record_of(str(tmp_path / "seed.nii"), mask))

@@ -61,7 +61,7 @@ def test_an_input_is_spared_under_any_name_and_so_is_a_folder(tmp_path):
     with pytest.raises(UsageError, match="is a folder"):
         outputs(overwrite=True).claim([str(tmp_path)])
     (tmp_path / "loop").symlink_to("loop")
-    with pytest.raises(UsageError, match=r"loop \(not written by predict\)"):
+    with pytest.raises(UsageError, match=r"loop \(not written by predict,"):
         outputs().claim([str(tmp_path / "loop")])
 
 
@@ -78,7 +78,7 @@ def test_conversion_stops_before_any_work_at_a_users_file(tmp_path, capsys, name
     data.mkdir()
     (data / name).write_text("mine")
     assert convert(rows, data) == 2
-    assert f"{name} (not written by prep)" in capsys.readouterr().err
+    assert f"{name} (not written by prep," in capsys.readouterr().err
     assert contents(data) == {name: b"mine"}
     assert convert(rows, data, "--overwrite") == convert(rows, data) == 0
 
@@ -100,6 +100,18 @@ def test_an_edited_plan_is_replaced_only_on_request(tmp_path):
     assert (data / "plan.json").read_text() == edited
     assert convert(rows, data, "--replan") == 0
     assert read_json(data / "plan.json") == read_json(other)
+
+
+def test_what_only_looks_like_the_first_releases_is_not_taken_for_it(tmp_path):
+    (tmp_path / "saved_model").mkdir()
+    (tmp_path / "model-card.md").write_text("# Model card\n\nMy own network.\n\n## Data\n")
+    assert not outputs("export").owns(str(tmp_path / "saved_model"))
+    assert convert(cohort(tmp_path, 2), data := tmp_path / "data") == 0
+    shutil.rmtree(data / ".voxshard")
+    plan = data / "plan.json"
+    assert outputs("prep").owns(str(plan))
+    plan.write_text(plan.read_text().replace('"batch_size": 2', '"batch_size": 7'))
+    assert not outputs("prep").owns(str(plan))
 
 
 def test_extract_and_prune_spare_a_users_files(tmp_path):

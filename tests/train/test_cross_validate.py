@@ -69,6 +69,7 @@ def test_one_resumable_command_leaves_one_model(tmp_path, capsys):
     before = read_json(model / "validation/metrics-before-clean-up.json")
     assert listed["runs"] == ["fold_0", "fold_2"] and len(before["cases"]) == 6
     assert len(read_csv(model / "suspect-masks.csv")) == 6
+    assert train.cli.main(list(map(str, (*flags, "--overwrite")))) == 2
     scoring = ("--truth", tmp_path / "cases.csv", "--output", tmp_path / "scores")
     assert run("evaluate", "--predictions", model / "held-out", *scoring) == 0
     assert read_json(tmp_path / "scores/metrics.json")["mean_dice"] == pytest.approx(

@@ -215,7 +215,7 @@ def test_another_programs_mask_is_replaced_only_if_asked(run, tmp_path, capsys):
     scan = save(tmp_path / "a.nii", two_channels(0))
     save(tmp_path / "labels/a.nii.gz", volumes()[1])
     assert predict(run, scan, tmp_path / "labels") == 2
-    assert "a.nii.gz (not written by predict)" in capsys.readouterr().err
+    assert "a.nii.gz (not written by predict," in capsys.readouterr().err
     assert predict(run, scan, tmp_path / "labels", "--overwrite") == 0
     assert voxels(tmp_path / "labels/a.nii.gz").max() == 255
 

@@ -10,6 +10,7 @@ from prep.storage import Storage
 from train.config.run_folder import CONFIG_FILE, METRICS_FILE, WEIGHTS_FILE, RunConfig, read_config
 from train.config.settings import FREE_ON_RESUME, Requested
 from train.fit.checkpoints import Checkpoints
+from train.predict.ensemble import ENSEMBLE_FILE
 
 
 def has_work(storage: Storage, run: str) -> bool:
@@ -27,6 +28,8 @@ def claim_run(outputs: Outputs, run: str, config_file: str | None = None) -> Non
     """`config_file` is the one that the settings came from."""
     paths = [os.path.join(run, name) for name in (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE)]
     if not has_work(outputs.storage, run):
+        if outputs.storage.is_file(os.path.join(run, ENSEMBLE_FILE)):
+            raise UsageError(f"{run} holds a cross-validated model. Use another --output.")
         outputs.claim(paths, [config_file])
         return
     # A run that goes on reads its config and weights, edited or not. Finished, it writes nothing.

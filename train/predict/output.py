@@ -65,18 +65,16 @@ class MaskFolder:
 
         def accept(path: str) -> bool:
             case, receipt = case_at.get(path), self.outputs.receipt(path)
-            if (
-                case is None
-                or receipt is None
-                or self.outputs.overwrite
-                or not os.path.isfile(path)
-            ):
+            if case is None or self.outputs.overwrite or not os.path.isfile(path):
+                return False
+            # An editor may keep the stamp or drop it.
+            made_from = receipt.made_from if receipt else _stamp_in(path)
+            if not made_from.startswith(_MARK):
                 return False
             if _is_damaged(path):
                 return True
-            mask, *others = self.paths(case)
-            stamp = self.stamp(case)
-            if path == mask and receipt.made_from == stamp and self._are_current(others, stamp):
+            (mask, *others), stamp = self.paths(case), self.stamp(case)
+            if path == mask and made_from == stamp and self._are_current(others, stamp):
                 corrected.add(case.id)
             return path == mask and case.id in corrected
 
