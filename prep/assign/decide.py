@@ -192,7 +192,7 @@ def _absent(surveyed: Sequence[Surveyed], earlier_choices: SettledEarlier) -> li
     last = earlier_choices.manifest
     known = {
         "--splits": earlier_choices.splits.folds if earlier_choices.splits else (),
-        WITHDRAWN: earlier_choices.manifest.case_ids if earlier_choices.manifest else (),
+        WITHDRAWN: [*last.case_ids, *last.excluded] if last else (),
     }
     return [
         Finding(

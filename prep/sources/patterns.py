@@ -17,7 +17,7 @@ _TOKEN = re.compile(r"(\{\w*\}|\*\*/|\*+|\?)")
 _WILDCARDS = {"**/": "(?:[^/]+/)*", "?": "[^/]"}
 _MOST_TOKENS = 12
 # For one path. Unlike `re`, `regex` can give up.
-_SECONDS = 1.0
+_SECONDS = 0.25
 # What a pattern found in a path: the patient, the case, and whether it lies under test/.
 _Key = tuple[str, str, bool]
 

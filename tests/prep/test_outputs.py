@@ -106,7 +106,8 @@ def test_what_only_looks_like_the_first_releases_is_not_taken_for_it(tmp_path):
     (tmp_path / "saved_model").mkdir()
     (tmp_path / "model-card.md").write_text("# Model card\n\nMy own network.\n\n## Data\n")
     assert not outputs("export").owns(str(tmp_path / "saved_model"))
-    assert convert(cohort(tmp_path, 2), data := tmp_path / "data") == 0
+    data = tmp_path / "data"
+    assert convert(cohort(tmp_path, 2), data) == 0
     shutil.rmtree(data / ".voxshard")
     plan = data / "plan.json"
     assert outputs("prep").owns(str(plan))
