@@ -43,9 +43,15 @@ class Storage:
         if remote := self._remote(folder):
             return (self.index or Index(remote)).list(folder)
         listing = Listing([], [])
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-            for entry in sorted(entries, key=lambda entry: entry.name):
-                (listing.folders if _is_folder(entry) else listing.files).append(entry.name)
+        try:
+            with os.scandir(folder) as entries:
+                for entry in sorted(entries, key=lambda entry: entry.name):
+                    (listing.folders if _is_folder(entry) else listing.files).append(entry.name)
+        except ValueError:  # A NUL in the name.
+            pass
+        except OSError as error:
+            if isinstance(error, PermissionError) or error.errno not in _NO_SUCH_FILE:
+                raise
         return listing
 
     def is_folder(self, path: str) -> bool:
