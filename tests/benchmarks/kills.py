@@ -24,7 +24,7 @@ import numpy as np
 from tests.helpers import cohort, command, write_csv
 
 MINE = "notes.txt"
-KILLS_IN_A_ROW = 4
+KILLS_IN_A_ROW = 6
 TRAINING = (
     "--filters",
     4,
@@ -50,10 +50,10 @@ def commands(work):
     table, data, run = work / "cases.csv", work / "prep", work / "train"
     return {
         "prep": ("prep", "--input", table),
-        "train": ("train", "--data", data, "--steps", 300, *TRAINING),
+        "train": ("train", "--data", data, "--steps", 120, *TRAINING),
         "predict": ("train", "predict", "--model", run, "--input", table, "--probabilities"),
         "evaluate": ("train", "evaluate", "--predictions", work / "predict", "--truth", table),
-        "cross-validate": ("train", "cross-validate", "--data", data, "--steps", 100, *TRAINING),
+        "cross-validate": ("train", "cross-validate", "--data", data, "--steps", 40, *TRAINING),
         "export": ("train", "export", "--model", run),
     }
 
@@ -179,8 +179,10 @@ def main():
     rows = cohort(work, 40, (24, 20, 16))
     write_csv(work / "cases.csv", [row | {"fold": n % 2} for n, row in enumerate(rows)])
     for name, words in commands(work).items():
-        seconds, wanted = undisturbed(words, work / name), results(work / name)
-        if options.only and name not in options.only:
+        is_chosen = name in (options.only or [name])
+        if is_chosen or name in ("prep", "train", "predict"):  # The others read their results.
+            seconds, wanted = undisturbed(words, work / name), results(work / name)
+        if not is_chosen:
             continue
         kills = reruns = 0
         while kills < options.kills / len(commands(work)):
@@ -191,8 +193,10 @@ def main():
                 "export",
             ):  # These replace their results.
                 shutil.copytree(work / name, folder, dirs_exist_ok=True)
-            for _ in range(KILLS_IN_A_ROW):
-                if not kill(words, folder, draw.uniform(0, seconds)):
+            for blow in range(KILLS_IN_A_ROW):
+                if not kill(words, folder, moment := draw.uniform(0, seconds)):
+                    # A first run that ends sooner shows that the machine is faster by now.
+                    seconds = moment if blow == 0 else seconds
                     break
                 kills += 1
                 check_partial(folder, wanted)
