@@ -71,7 +71,7 @@ class Outputs:
     @contextmanager
     def folder(self, path: str) -> Iterator[str]:
         """Gives a local folder to fill, which then appears as `path` whole, or not at all."""
-        temporary = _aside(path, "new")
+        temporary, _ = _aside(path, "new"), _aside(path, "old")  # A kill may have left either.
         yield temporary
         self._announce(path, digest_at(self.storage, temporary) or "")
         self._remove(path)

@@ -78,6 +78,15 @@ def fresh(folder):
     return folder
 
 
+def variables(prefix):
+    """A SavedModel's weights. Its files also describe its objects, differently in each export."""
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(prefix))
+    names = [name for name in reader.get_variable_to_shape_map() if not name.startswith("_CHECK")]
+    return {name: np.asarray(reader.get_tensor(name)).tobytes() for name in names}
+
+
 def results(folder):
     """Each visible file's content. Reading it fails if it is half written."""
     found = {}
@@ -88,6 +97,8 @@ def results(folder):
         if path.suffix == ".npz":
             with np.load(path) as arrays:
                 content = {name: array.tobytes() for name, array in arrays.items()}
+        elif path.name.startswith("variables."):
+            content = variables(path.with_name("variables"))
         elif path.suffix in (".gz", ".json"):
             content = gzip.decompress(content) if path.suffix == ".gz" else json.loads(content)
         elif path.suffix == ".html":
