@@ -72,10 +72,13 @@ class Outputs:
     def folder(self, path: str) -> Iterator[str]:
         """Gives a local folder to fill, which then appears as `path` whole, or not at all."""
         temporary, _ = _aside(path, "new"), _aside(path, "old")  # A kill may have left either.
-        yield temporary
-        self._announce(path, digest_at(self.storage, temporary) or "")
-        self._remove(path)
-        os.rename(temporary, path)
+        try:
+            yield temporary
+            self._announce(path, digest_at(self.storage, temporary) or "")
+            self._remove(path)
+            os.rename(temporary, path)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
 
     def delete(self, path: str) -> None:
         if self._exists(path):

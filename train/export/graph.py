@@ -50,7 +50,10 @@ class Graph:
         for model in self._models:
             archive.track(model)
         archive.add_endpoint("serve", self._function())
-        archive.write_out(path, verbose=False)
+        try:
+            archive.write_out(path, verbose=False)
+        except tf.errors.OpError as error:  # TensorFlow's own kind, for a full disk too.
+            raise OSError(f"the SavedModel cannot be written: {error.message}") from None
 
     def onnx(self) -> bytes:
         import tf2onnx
