@@ -67,11 +67,10 @@ def test_exports_match_keras_on_odd_sizes_without_our_code(run, tmp_path):
 def test_a_full_disk_gets_a_message_and_leaves_nothing(run, tmp_path, monkeypatch, capsys):
     import tensorflow as tf
 
-    def write_out(_, path, **__):
+    def save(_, path, **__):
         os.mkdir(path)
         raise tf.errors.ResourceExhaustedError(None, None, "No space left on device")
 
-    monkeypatch.setattr("keras.export.ExportArchive.add_endpoint", lambda *_: None)
-    monkeypatch.setattr("keras.export.ExportArchive.write_out", write_out)
+    monkeypatch.setattr(tf.saved_model, "save", save)
     assert train.cli.main(["export", "--model", str(run), "--output", str(tmp_path)]) == 1
     assert "No space left" in capsys.readouterr().err and set(os.listdir(tmp_path)) <= {".lock"}
