@@ -67,10 +67,12 @@ def test_exports_match_keras_on_odd_sizes_without_our_code(run, tmp_path):
 def test_a_full_disk_gets_a_message_and_leaves_nothing(run, tmp_path, monkeypatch, capsys):
     import tensorflow as tf
 
-    def save(_, path, **__):
+    def write_out(path, **_):
         os.mkdir(path)
         raise tf.errors.ResourceExhaustedError(None, None, "No space left on device")
 
-    monkeypatch.setattr(tf.saved_model, "save", save)
+    monkeypatch.setattr(
+        "train.export.graph.keras.export.ExportArchive", lambda: Mock(write_out=write_out)
+    )
     assert train.cli.main(["export", "--model", str(run), "--output", str(tmp_path)]) == 1
     assert "No space left" in capsys.readouterr().err and set(os.listdir(tmp_path)) <= {".lock"}
