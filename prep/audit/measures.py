@@ -47,11 +47,14 @@ class Table:
 class Measure:
     """`least` is the smallest distance from the usual range that can matter.
 
-    With `is_size`, distances are logarithms of ratios. `phrase` has a place for the case's value.
+    With `is_size`, distances are logarithms of ratios. In words, a value is shown in the format
+    `number`, between `before` and `after`.
     """
 
     kind: Kind
-    phrase: str
+    before: str
+    number: str
+    after: str
     values: np.ndarray
     least: float
     is_size: bool = False
@@ -95,22 +98,21 @@ def measures_of(table: Table, is_ct: Sequence[bool]) -> Iterator[Measure]:
     for axis, direction in enumerate(_DIRECTIONS):
         spacing, extent = table.spacing_mm[:, axis], table.extent_mm[:, axis]
         yield Measure(
-            "spacing", f"the spacing from {direction} is {{:.3g}} mm", spacing, 0.35, True
+            "spacing", f"the spacing from {direction} is", ".3g", " mm", spacing, 0.35, True
         )
-        yield Measure("extent", f"the scan spans {{:.0f}} mm from {direction}", extent, 0.3, True)
+        yield Measure("extent", "the scan spans", ".0f", f" mm from {direction}", extent, 0.3, True)
     for index, ct in enumerate(is_ct):
-        name, spread = f"channel {index}", table.spread[:, index]
-        phrase = f"the median of {name} lies at {{:.0%}} of its range"
-        yield Measure("intensity", phrase, table.middle[:, index], 0.25)
+        name, middle, spread = f"channel {index}", table.middle[:, index], table.spread[:, index]
+        yield Measure(
+            "intensity", f"the median of {name} lies at", ".0%", " of its range", middle, 0.25
+        )
         if ct:  # A z-score removes the scale of the others.
-            yield Measure("intensity", f"{name} has a range of {{:.4g}}", spread, 1.0, True)
+            yield Measure("intensity", f"{name} has a range of", ".4g", "", spread, 1.0, True)
     for column, name in enumerate(table.label_names):
-        name = name.replace("{", "{{").replace("}", "}}")
-        volume = table.volume_ml[:, column]
-        yield Measure("labels", f"{name} has {{:.3g}} ml", volume, 0.7, True)
+        yield Measure("labels", f"{name} has", ".3g", " ml", table.volume_ml[:, column], 0.7, True)
         for axis, direction in enumerate(_DIRECTIONS):
-            phrase = f"{name} lies {{:.0%}} of the way from {direction}"
-            yield Measure("labels", phrase, table.centre[:, column, axis], 0.12)
+            after, centre = f" of the way from {direction}", table.centre[:, column, axis]
+            yield Measure("labels", f"{name} lies", ".0%", after, centre, 0.12)
         for index in range(len(is_ct)):
-            phrase = f"{name} lies at {{:.0%}} of the range of channel {index}"
-            yield Measure("labels", phrase, table.brightness[:, column, index], 0.2)
+            after, level = f" of the range of channel {index}", table.brightness[:, column, index]
+            yield Measure("labels", f"{name} lies at", ".0%", after, level, 0.2)

@@ -38,9 +38,8 @@ class Distance(NamedTuple):
     def words(self, row: int) -> str:
         measure, usual = self.measures[self.farthest[row]]
         typical = np.exp(usual.middle) if measure.is_size else usual.middle
-        number = "{:" + measure.phrase.rpartition("{:")[2].partition("}")[0] + "}"
-        own = measure.phrase.format(measure.values[row])
-        return f"{own}, against {number.format(typical)} in the typical case"
+        own = f"{measure.before} {measure.values[row]:{measure.number}}{measure.after}"
+        return f"{own}, against {typical:{measure.number}} in the typical case"
 
 
 def range_of(values: np.ndarray) -> Range | None:

@@ -39,13 +39,9 @@ def check_voxels(path: str, header: bytes, values: int, value_bytes: int, row: i
     parts = [(one, 0) for one in files.members(Storage(), path)[1:]] or [(path, len(header))]
     encoding, skip = _field(header, "encoding"), _field(header, "byte ?skip", "HeaderSize")
     skips_lines = _field(header, "line ?skip") not in ("", "0")
-    is_text = encoding in ("ascii", "txt", "text") or _field(header, metaimage="BinaryData")[
-        :1
-    ] in ("f", "0")
-    is_packed = encoding in ("gz", "gzip") or _field(header, metaimage="CompressedData")[:1] in (
-        "t",
-        "1",
-    )
+    binary, compressed = (_field(header, metaimage=one) for one in ("BinaryData", "CompressedData"))
+    is_text = encoding in ("ascii", "txt", "text") or binary.startswith(("f", "0"))
+    is_packed = encoding in ("gz", "gzip") or compressed.startswith(("t", "1"))
     if encoding.startswith("bz"):
         return  # ITK refuses it by name.
     wanted = values * (1 if is_text else value_bytes)

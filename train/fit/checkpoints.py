@@ -41,8 +41,9 @@ class Checkpoints:
         with self._storage.create(path) as file:
             write_arrays(file, {**state, "position": place})
         # Any later one is the damaged checkpoint that this run resumed from before.
-        kept = [one for one in self.paths() if one <= path][:_KEPT]
-        for stale in set(self.paths()).difference(kept):
+        paths = self.paths()
+        kept = [one for one in paths if one <= path][:_KEPT]
+        for stale in set(paths).difference(kept):
             self._storage.delete(stale)
         self._storage.delete_partial_files(self._folder)
 

@@ -4,7 +4,6 @@ Each file's header says which model, settings and scan it came from, so a mask a
 is finished appear in one rename.
 """
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,16 +13,16 @@ from typing import Any
 import nibabel
 import numpy as np
 import xxhash
-from isal import igzip, isal_zlib
 
 from prep.findings import BadCase, Finding, UsageError
+from prep.outputs.receipts import digest_at
 from prep.outputs.rule import Outputs
 from prep.report.text import csv_text, findings_csv
 from prep.scans import files
 from prep.scans.formats import open_scan
+from prep.scans.streams import inflated
 from prep.scans.write import mask_file_name, nifti_bytes
 from prep.sources.case import Case
-from prep.storage import Storage
 from prep.structures.masks import read_mask
 from train.config.targets import Targets
 
@@ -87,8 +86,7 @@ class MaskFolder:
         digest = xxhash.xxh3_128(repr((self.recipe, case.covariates)).encode())
         for path in (one for scan in case.inputs for one in files.members(storage, scan)):
             if storage.is_file(path):
-                with storage.open(path) as file:
-                    digest.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[call-overload]
+                digest.update(bytes.fromhex(digest_at(storage, path) or ""))
         return _MARK + digest.hexdigest()
 
     def is_finished(self, case: Case, stamp: str) -> bool:
@@ -138,9 +136,9 @@ def _stamp_in(path: str) -> str:
 def _is_damaged(path: str) -> bool:
     """Whether it is an archive that is cut short or broken, and so holds no correction."""
     try:
-        with igzip.open(path) as file:
+        with inflated(path) as file:
             while file.read(1 << 22):
                 pass
-    except (EOFError, igzip.BadGzipFile, isal_zlib.error):
-        return Storage().read(path, 2) == b"\x1f\x8b"
+    except BadCase:
+        return True
     return os.path.getsize(path) == 0
