@@ -6,11 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from prep.console import (
+    COMMON,
+    DASK_OPTIONS,
+    Flags,
     add_max_rejected,
     add_overwrite,
     add_source_arguments,
-    at_least,
+    add_structures,
+    add_workers,
     comma_list,
+    command_list,
+    command_parser,
     print_findings,
     progress_bar,
     run_command,
@@ -27,7 +33,22 @@ COMMANDS = {
     "extract": "write one case's stored image and label as NIfTI",
     "prune": "delete the shards and thumbnails that the last conversion no longer uses",
 }
-_SOURCES = "a DICOM export, a Decathlon or nnU-Net raw folder, a folder per case, or a CSV"
+# For each command: its usage, and an example.
+_USES = {
+    "": (
+        "--input SOURCE --output DATA [options]",
+        "--input pacs --output data --structures 'liver,tumour=GTV*'",
+    ),
+    "check": ("--input SOURCE --output DIR [options]", "--input pacs --output audit"),
+    "list": ("--input SOURCE --output FILE.csv [options]", "--input pacs --output cases.csv"),
+    "verify": ("--data DATA", "--data data"),
+    "extract": (
+        "--data DATA --case ID --output DIR [options]",
+        "--data data --case liver_003 --output look",
+    ),
+    "prune": ("--data DATA", "--data data"),
+}
+SOURCES = "a DICOM export, a Decathlon or nnU-Net raw folder, a folder per case, or a CSV"
 
 
 def main(argv: Sequence[str] | None = None, program: str = "python -m prep") -> int:
@@ -35,21 +56,22 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m prep") -> 
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else ""
     if command in ("", "check"):
         options, beam_arguments = _job_parser(program, command).parse_known_args(arguments)
-        return run_command(lambda: _run_job(options, beam_arguments, audit=command == "check"))
-    parser = argparse.ArgumentParser(
-        f"{program} {command}", description=COMMANDS[command], allow_abbrev=False
-    )
+        return run_command(lambda: run_job(options, beam_arguments, audit=command == "check"))
+    usage, example = _USES[command]
+    parser = command_parser(f"{program} {command}", usage, COMMANDS[command], example)
+    add = (common := parser.add_argument_group(COMMON)).add_argument
     if command == "list":
-        parser.add_argument("--input", required=True, metavar="SOURCE", help=_SOURCES)
-        parser.add_argument("--output", required=True, metavar="FILE.csv")
-        add_overwrite(parser)
+        add("--input", required=True, metavar="SOURCE", help=SOURCES)
+        add("--output", required=True, metavar="FILE.csv", help="the table to write")
+        add_structures(common)
+        add_overwrite(common)
         add_source_arguments(parser)
     else:
-        parser.add_argument("--data", required=True, metavar="DATA", help="a converted data set")
+        add("--data", required=True, metavar="DATA", help="a converted data set")
     if command == "extract":
-        parser.add_argument("--case", required=True, metavar="ID")
-        parser.add_argument("--output", required=True, metavar="DIR")
-        add_overwrite(parser)
+        add("--case", required=True, metavar="ID", help="its id, as in the report")
+        add("--output", required=True, metavar="DIR", help="gets image.nii.gz and label.nii.gz")
+        add_overwrite(common)
     options, beam_arguments = parser.parse_known_args(arguments)
     run = {"list": _list, "verify": _verify, "extract": _extract, "prune": _prune}[command]
     return run_command(lambda: run(_storage(beam_arguments), options))
@@ -65,33 +87,36 @@ def _storage(beam_arguments: Sequence[str]) -> "Storage":
 
 
 def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
-    others = "\n".join(f"  {name:9}{text}" for name, text in COMMANDS.items())
-    parser = argparse.ArgumentParser(
-        f"{program} {command}".strip(),
-        description=COMMANDS.get(command, "Convert scans and masks to sharded TFRecords."),
-        epilog="Further options go to Beam."
-        + ("" if command else f"\n\nother commands:\n{others}"),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+    usage, example = _USES[command]
+    others = "" if command else f"\n\n{command_list('other commands', COMMANDS)}"
+    description = COMMANDS.get(command, "convert scans and masks to sharded TFRecords")
+    parser = command_parser(
+        f"{program} {command}".strip(), usage, description, example, DASK_OPTIONS + others
     )
-    add = parser.add_argument
-    add(
-        "--input",
-        required=True,
-        metavar="SOURCE",
-        help=_SOURCES,
-    )
+    add = (common := parser.add_argument_group(COMMON)).add_argument
+    add("--input", required=True, metavar="SOURCE", help=SOURCES)
     add("--output", required=True, metavar="DIR" if command else "DATA", help="the folder to write")
+    add_conversion(parser, common)
+    return parser
+
+
+def add_conversion(parser: argparse.ArgumentParser, common: Flags) -> None:
+    """All flags of a conversion but its input and its output."""
+    add_structures(common)
+    add_workers(common, "the cores, as far as memory allows; on Dataflow, the most machines")
+    add = (group := parser.add_argument_group("bad cases")).add_argument
+    for flag, text in (
+        ("--accept", "cases that are right as they are, though the audit warns of them"),
+        ("--exclude", "cases to leave out"),
+    ):
+        remembered = f"{text}; later runs remember them"
+        add(flag, nargs="+", action="extend", default=[], metavar="ID", help=remembered)
+    add_max_rejected(group)
+    add = (group := parser.add_argument_group("labels, folds and the plan")).add_argument
     add(
-        "--workers",
-        type=at_least(1),
-        metavar="N",
-        help="default: the cores, as far as memory allows; on Dataflow, the most machines",
-    )
-    add(
-        "--splits",
+        "--labels",
         metavar="FILE",
-        help="folds, as in nnU-Net's splits_final.json; default: five, by patient",
+        help='JSON such as {"1": "liver", "2": "tumour"}; default: the values in the masks',
     )
     add(
         "--modality",
@@ -101,32 +126,11 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
         help="CT or any other name; one, or one for each channel: CT,MRI",
     )
     add(
-        "--labels",
+        "--splits",
         metavar="FILE",
-        help='JSON such as {"1": "liver", "2": "tumour"}; default: the values in the masks',
+        help="folds, as in nnU-Net's splits_final.json; default: five, by patient",
     )
-    for flag, text in (
-        ("--accept", "cases that are right as they are, though the audit warns of them"),
-        ("--exclude", "cases to leave out"),
-    ):
-        add(
-            flag,
-            nargs="+",
-            action="extend",
-            default=[],
-            metavar="ID",
-            help=f"{text}; later runs remember them",
-        )
-    add_max_rejected(parser)
-    add_overwrite(parser)
-    add(
-        "--drop-columns",
-        type=comma_list,
-        default=(),
-        metavar="A,B",
-        help="CSV columns to keep out of the records",
-    )
-    plans = parser.add_mutually_exclusive_group()
+    plans = group.add_mutually_exclusive_group()
     plans.add_argument(
         "--plan", metavar="FILE", help="apply this plan.json, such as another cohort's"
     )
@@ -134,10 +138,18 @@ def _job_parser(program: str, command: str) -> argparse.ArgumentParser:
         "--replan", action="store_true", help="derive a new plan in place of the output folder's"
     )
     add_source_arguments(parser)
-    return parser
+    add = (group := parser.add_argument_group("what is written")).add_argument
+    add(
+        "--drop-columns",
+        type=comma_list,
+        default=(),
+        metavar="A,B",
+        help="CSV columns to keep out of the records",
+    )
+    add_overwrite(group)
 
 
-def _run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: bool) -> int:
+def run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: bool) -> int:
     from prep.audit.kinds import count_by_kind
     from prep.job.launch import convert
     from prep.machine import collect_garbage_rarely, reuse_freed_memory

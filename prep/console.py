@@ -3,13 +3,21 @@
 import argparse
 import io
 import sys
+import textwrap
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from prep.findings import BadCase, Finding, JobError, UsageError
 
 IF_ABSENT = ("unlabelled", "negative")
+COMMON = "common options"
+DASK_OPTIONS = """on a cluster (docs/cluster.md); these and any further options go to Beam:
+  --runner DaskRunner   start --workers processes on this machine
+  --dask_client_address tcp://HOST:PORT, or --dask_scheduler_file FILE
+                        with that runner, join a cluster that is running"""
+# A parser, or one group of its options.
+Flags = argparse._ActionsContainer
 
 
 def run_command(command: Callable[[], int]) -> int:
@@ -80,7 +88,32 @@ def comma_list(text: str) -> tuple[str, ...]:
     return tuple(part.strip() for part in text.split(",") if part.strip())
 
 
-def add_max_rejected(parser: argparse.ArgumentParser) -> None:
+def command_parser(
+    program: str, usage: str, description: str, example: str, more: str = ""
+) -> argparse.ArgumentParser:
+    """Its help has the groups in the order in which they are added, then `more` and the example."""
+    parser = argparse.ArgumentParser(
+        program,
+        usage=f"%(prog)s {usage}",
+        description=textwrap.fill(description[0].upper() + description[1:].rstrip(".") + ".", 79),
+        epilog=f"{more}\n\nexample:\n  {program} {example}".lstrip(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+        add_help=False,
+    )
+    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
+    return parser
+
+
+def command_list(title: str, commands: Mapping[str, str]) -> str:
+    return "\n".join([f"{title}:", *(f"  {name:17}{text}" for name, text in commands.items())])
+
+
+def add_workers(group: Flags, default: str) -> None:
+    group.add_argument("--workers", type=at_least(1), metavar="N", help=f"default: {default}")
+
+
+def add_max_rejected(parser: Flags) -> None:
     parser.add_argument(
         "--max-rejected",
         type=at_least(0),
@@ -90,7 +123,7 @@ def add_max_rejected(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_overwrite(parser: argparse.ArgumentParser, more: str = "") -> None:
+def add_overwrite(parser: Flags, more: str = "") -> None:
     parser.add_argument(
         "--overwrite",
         action="store_true",
@@ -98,8 +131,17 @@ def add_overwrite(parser: argparse.ArgumentParser, more: str = "") -> None:
     )
 
 
+def add_structures(group: Flags) -> None:
+    group.add_argument(
+        "--structures",
+        metavar="SPEC",
+        help="the labels, as 'liver,kidney=kidney_left+kidney_right,tumour=GTV*' or "
+        "'spleen=1,kidney=2+3', or a file with that; default: all",
+    )
+
+
 def add_source_arguments(parser: argparse.ArgumentParser, *, with_masks: bool = True) -> None:
-    group = parser.add_argument_group("reading SOURCE")
+    group = parser.add_argument_group("if SOURCE is not understood as it is")
     group.add_argument(
         "--layout",
         choices=("paired", "folders", "scans", "dicom"),
@@ -126,12 +168,6 @@ def add_source_arguments(parser: argparse.ArgumentParser, *, with_masks: bool = 
         help="a channel's DICOM series, as Modality=CT or 'Modality=MR&SeriesDescription=*t2*'",
     )
     if with_masks:
-        group.add_argument(
-            "--structures",
-            metavar="SPEC",
-            help="the labels, as 'liver,kidney=kidney_left+kidney_right,tumour=GTV*' or "
-            "'spleen=1,kidney=2+3', or a file with that; default: all",
-        )
         group.add_argument(
             "--if-absent",
             choices=IF_ABSENT,

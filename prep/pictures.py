@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 from scipy import ndimage
 
-from prep.scans.grid import Spacing, as_shape, bounding_box
+from prep.scans.grid import Box, Grid, Shape, Spacing, as_shape, bounding_box
 
 _FIRST_COLOURS = (
     (255, 80, 70),
@@ -38,6 +38,26 @@ def busiest_point(classes: np.ndarray) -> tuple[int, int, int]:
     y = inside[:, :, z].sum(axis=0).argmax()
     row = np.flatnonzero(inside[:, y, z])
     return as_shape(np.add((row[len(row) // 2], y, z), [side.start for side in box]))
+
+
+def telling_point(truth: np.ndarray, predicted: np.ndarray) -> Shape:
+    """In the truth, on the slice with most of it and of the error; else in the error."""
+    wrong = truth != predicted
+    weights = truth.sum(axis=(0, 1)) * wrong.sum(axis=(0, 1))
+    if not weights.any():
+        return busiest_point(wrong if wrong.any() else truth)
+    z = int(weights.argmax())
+    return *busiest_point(truth[:, :, z : z + 1])[:2], z
+
+
+def with_context(box: Box, grid: Grid) -> Box:
+    """A cube in millimetres around the box, as far as the scan reaches."""
+    starts, stops = np.array([(side.start, side.stop) for side in box]).T
+    side_mm = max(1.5 * ((stops - starts) * grid.spacing_mm).max(), 48 * min(grid.spacing_mm))
+    sizes = np.minimum(grid.shape, np.ceil(side_mm / np.array(grid.spacing_mm))).astype(int)
+    first = as_shape(np.clip((starts + stops - sizes) // 2, 0, grid.shape - sizes))
+    x, y, z = (slice(start, start + size) for start, size in zip(first, sizes, strict=True))
+    return x, y, z
 
 
 def three_views(

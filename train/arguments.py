@@ -3,29 +3,36 @@
 import argparse
 import math
 
-from prep.console import add_max_rejected, add_overwrite, add_source_arguments, at_least, comma_list
-from train.backend.startup import BACKENDS
+from prep.console import (
+    COMMON,
+    Flags,
+    add_max_rejected,
+    add_overwrite,
+    add_source_arguments,
+    add_structures,
+    at_least,
+    comma_list,
+)
+from train.backend.startup import BACKENDS, OPENVINO
+
+_FORMATS = ("nifti", "seg.nrrd", "dicom-seg", "rtstruct")
 
 
 def add_training(parser: argparse.ArgumentParser, command: str) -> None:
-    add, preview = parser.add_argument, command == "preview"
+    add, preview = (common := parser.add_argument_group(COMMON)).add_argument, command == "preview"
     add("--data", required=True, metavar="DATA", help="the output of python -m prep")
-    add("--output", required=True, metavar="FILE.png" if preview else "RUN")
-    add_overwrite(parser)
     add(
-        "--config",
-        metavar="FILE",
-        help="JSON with any settings, or a run's config.json to repeat it; flags come first",
+        "--output",
+        required=True,
+        metavar="FILE.png" if preview else "RUN",
+        help="the picture to write" if preview else "the folder that gets the model",
     )
+    if not preview:
+        add_budget(common, "for the whole command, validation included")
     if command != "cross-validate":
-        add(
-            "--fold",
-            type=_fold,
-            metavar="K|all",
-            help="the fold to hold out and score; all trains on everything; default: 0",
-        )
-    _add_backend(parser)
-    add("--seed", type=at_least(0), metavar="S", help="default: 0")
+        add_fold(common)
+
+    add = parser.add_argument_group("what the network sees").add_argument
     add(
         "--patch",
         type=_patch,
@@ -49,17 +56,66 @@ def add_training(parser: argparse.ArgumentParser, command: str) -> None:
         choices=("none", "light", "full", "strong"),
         help="default: full" if preview else "default: to suit the budget",
     )
-    if preview:
-        return
-    budget = parser.add_mutually_exclusive_group()
-    budget.add_argument("--steps", type=at_least(1), metavar="N", help="for each fold")
-    budget.add_argument(
-        "--minutes",
-        type=float,
-        metavar="M",
-        help="for the whole command, validation included; default: to suit the device and data",
+    if not preview:
+        _add_learning(parser)
+    add = (group := parser.add_argument_group("running")).add_argument
+    add(
+        "--config",
+        metavar="FILE",
+        help="JSON with any settings, or a run's config.json to repeat it; flags come first",
     )
-    _add_precision(parser)
+    add("--seed", type=at_least(0), metavar="S", help="default: 0")
+    add_backend(group)
+    if not preview:
+        _add_precision(group)
+        add(
+            "--validate-cases",
+            type=at_least(0),
+            metavar="N",
+            help="score at most N cases at the end",
+        )
+        add("--checkpoint-seconds", type=float, metavar="N", help="default: 120")
+    add_overwrite(group)
+
+
+def add_budget(group: Flags, covers: str) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    add(
+        "--minutes", type=float, metavar="M", help=f"{covers}; default: to suit the device and data"
+    )
+    add("--steps", type=at_least(1), metavar="N", help="for each fold, in place of --minutes")
+
+
+def add_fold(group: Flags) -> None:
+    group.add_argument(
+        "--fold",
+        type=_fold,
+        metavar="K|all",
+        help="the fold to hold out and score; all trains on everything; default: 0",
+    )
+
+
+def _add_learning(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what it learns from").add_argument
+    add("--init", metavar="RUN", help="fine-tune from this run; its labels and channels may differ")
+    add(
+        "--covariates",
+        type=comma_list,
+        metavar="A,B",
+        help="CSV columns that condition the network, such as age,site or site*sex",
+    )
+    add(
+        "--ignore-label",
+        type=at_least(1),
+        metavar="VALUE",
+        help="a mask value that counts in no loss or score",
+    )
+    add = parser.add_argument_group("the network and its steps, chosen for you").add_argument
+    add("--architecture", choices=("light", "full"), help="full is nnU-Net's network")
+    add("--filters", type=at_least(1), metavar="N", help="in the first stage")
+    switch = argparse.BooleanOptionalAction
+    add("--residual", action=switch, help="a deeper encoder, of residual blocks")
+    add("--dimensions", type=int, choices=(2, 3), help="2 looks at one thick slice at a time")
     add("--batch-size", type=at_least(1), metavar="N", help="over all devices")
     add(
         "--accumulate",
@@ -67,50 +123,37 @@ def add_training(parser: argparse.ArgumentParser, command: str) -> None:
         metavar="N",
         help="batches whose gradients make one step; default: 1",
     )
-    add("--filters", type=at_least(1), metavar="N", help="in the first stage")
-    add("--architecture", choices=("light", "full"), help="full is nnU-Net's network")
-    switch = argparse.BooleanOptionalAction
-    add("--residual", action=switch, help="a deeper encoder, of residual blocks")
-    add("--dimensions", type=int, choices=(2, 3), help="2 looks at one thick slice at a time")
     add("--batch-dice", action=switch, help="take the Dice loss over a batch, not for each patch")
     add("--learning-rate", type=float, metavar="RATE", help="the peak rate")
-    add(
-        "--covariates",
-        type=comma_list,
-        metavar="A,B",
-        help="CSV columns that condition the network, such as age,site or site*sex",
-    )
-    add("--init", metavar="RUN", help="fine-tune from this run; its labels and channels may differ")
-    add(
-        "--ignore-label",
-        type=at_least(1),
-        metavar="VALUE",
-        help="a mask value that counts in no loss or score",
-    )
     add(
         "--patience",
         type=at_least(1),
         metavar="N",
         help="stop after N checks in which held-out Dice has not risen",
     )
-    add("--validate-cases", type=at_least(0), metavar="N", help="score at most N cases at the end")
-    add("--checkpoint-seconds", type=float, metavar="N", help="default: 120")
 
 
-def add_predict(parser: argparse.ArgumentParser, _: str) -> None:
-    add = parser.add_argument
-    _add_model(parser)
+def add_predict(parser: argparse.ArgumentParser, _: str) -> Flags:
+    """Gives the group of common options."""
+    add = (common := parser.add_argument_group(COMMON)).add_argument
+    _add_model(common)
     add(
         "--input",
         required=True,
         metavar="SOURCE",
         help="one scan, a folder of scans, or any source that python -m prep takes",
     )
-    add("--output", required=True, metavar="DIR", help="gets <id>.nii.gz for each scan")
-    add_overwrite(parser, "; and write every mask anew")
+    add("--output", required=True, metavar="DIR", help="gets the masks, and report.html")
+    add(
+        "--format",
+        action="append",
+        choices=_FORMATS,
+        help="of the masks; repeat it for several; default: nifti",
+    )
+    add = parser.add_argument_group("changing the result").add_argument
     for flag, text in (
         ("--probabilities", "also write probabilities/<id>.nii.gz, with a volume for each label"),
-        ("--no-mirror", "do not average mirrored copies: up to 8 times faster"),
+        ("--no-mirror", "never average mirrored copies: up to 8 times faster"),
         ("--no-clean-up", "keep the components that the model would drop"),
         (
             "--whole-scan",
@@ -118,25 +161,25 @@ def add_predict(parser: argparse.ArgumentParser, _: str) -> None:
         ),
     ):
         add(flag, action="store_true", help=text)
-    _add_backend(parser)
-    _add_precision(parser, "auto")
-    add_max_rejected(parser)
     add_source_arguments(parser, with_masks=False)
+    group = _add_running(parser)
+    add_max_rejected(group)
+    add_overwrite(group, "; and write every mask anew")
+    return common
 
 
 def add_test(parser: argparse.ArgumentParser, _: str) -> None:
-    add = parser.add_argument
-    _add_model(parser)
+    add = (common := parser.add_argument_group(COMMON)).add_argument
+    _add_model(common)
     add("--data", required=True, metavar="DATA", help="the output of python -m prep")
     add("--output", required=True, metavar="DIR", help="gets report.html, JSON, CSV and masks/")
-    add_overwrite(parser)
-    _add_tolerance(parser)
-    _add_backend(parser)
-    _add_precision(parser, "auto")
+    _add_by(common)
+    _add_tolerance(common)
+    add_overwrite(_add_running(parser))
 
 
 def add_evaluate(parser: argparse.ArgumentParser, _: str) -> None:
-    add = parser.add_argument
+    add = (common := parser.add_argument_group(COMMON)).add_argument
     add(
         "--predictions",
         required=True,
@@ -151,42 +194,71 @@ def add_evaluate(parser: argparse.ArgumentParser, _: str) -> None:
         help="a folder of masks, or any source that python -m prep takes",
     )
     add("--output", required=True, metavar="DIR", help="gets report.html, JSON and CSV")
-    add_overwrite(parser)
     add("--images", metavar="DIR", help="scans named by case, to draw on if SOURCE has none")
+    _add_by(common)
+    add = (group := parser.add_argument_group("what is scored")).add_argument
+    add_structures(group)
+    add(
+        "--predicted-structures",
+        metavar="SPEC",
+        help="the same labels in the predictions, if they are numbered or named otherwise",
+    )
     add("--labels", metavar="FILE", help="JSON with the labels and regions to score")
     add("--ignore-label", type=at_least(1), metavar="VALUE", help="a true value to leave out")
-    _add_tolerance(parser)
+    _add_tolerance(group)
     add(
         "--only-predicted",
         action="store_true",
         help="leave out the cases with no prediction, which else get the worst scores",
     )
-    add_max_rejected(parser)
     add_source_arguments(parser)
+    add_max_rejected(group := parser.add_argument_group("running"))
+    add_overwrite(group)
 
 
 def add_export(parser: argparse.ArgumentParser, _: str) -> None:
-    _add_model(parser)
-    parser.add_argument("--output", required=True, metavar="DIR")
-    add_overwrite(parser)
-    parser.add_argument(
+    add = (common := parser.add_argument_group(COMMON)).add_argument
+    _add_model(common)
+    add("--output", required=True, metavar="DIR", help="the folder to write")
+    add(
         "--onnx",
         action=argparse.BooleanOptionalAction,
         help="also write model.onnx; default: if the onnx extra is installed",
     )
+    add_overwrite(common)
 
 
 def add_doctor(parser: argparse.ArgumentParser, _: str) -> None:
-    _add_backend(parser)
+    add_backend(parser.add_argument_group(COMMON))
 
 
-def _add_backend(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_backend(group: Flags) -> None:
+    group.add_argument(
         "--backend", choices=BACKENDS, help="default: tensorflow if it is installed, else jax"
     )
 
 
-def _add_tolerance(parser: argparse.ArgumentParser) -> None:
+def _add_running(parser: argparse.ArgumentParser) -> Flags:
+    (group := parser.add_argument_group("running")).add_argument(
+        "--backend",
+        choices=(*BACKENDS, OPENVINO),
+        help="default: openvino for an export; for a run, the first of these that is installed",
+    )
+    _add_precision(group, "auto")
+    return group
+
+
+def _add_by(group: Flags) -> None:
+    group.add_argument(
+        "--by",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="also give the scores for each value of this column of the CSV, such as site",
+    )
+
+
+def _add_tolerance(parser: Flags) -> None:
     parser.add_argument(
         "--tolerance-mm",
         type=_distance,
@@ -196,17 +268,17 @@ def _add_tolerance(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_model(parser: argparse.ArgumentParser) -> None:
+def _add_model(parser: Flags) -> None:
     parser.add_argument(
         "--model",
         required=True,
         action="append",
-        metavar="RUN",
-        help="the output of training or of cross-validate; repeat it for an ensemble",
+        metavar="MODEL",
+        help="the output of training, of cross-validate or of export; repeat it for an ensemble",
     )
 
 
-def _add_precision(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+def _add_precision(parser: Flags, default: str | None = None) -> None:
     choices = ("auto", "float32", "mixed_float16", "mixed_bfloat16")
     parser.add_argument("--precision", choices=choices, default=default, help="default: auto")
 

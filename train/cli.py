@@ -3,20 +3,41 @@
 import argparse
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from prep.console import run_command
+from prep.console import command_list, command_parser, run_command
 from train import arguments
-from train.backend.startup import choose_backend, start_backend
+from train.backend.startup import BACKENDS, choose_backend, start_backend
+
+if TYPE_CHECKING:
+    from train.predict.runtime import Running
 
 COMMANDS = {
     "predict": "write a mask for each scan, on the scan's own grid",
     "evaluate": "score any tool's masks against the truth",
     "test": "score a model on the test set of a converted data set",
     "cross-validate": "train every fold, pool their scores, and leave them as one model",
-    "export": "write a SavedModel and ONNX, with a model card",
+    "export": "write a model that predicts with no TensorFlow",
     "doctor": "try the device, and say what to mend if it cannot be used",
     "preview": "write a picture of augmented training patches",
+}
+# For each command: the options that it needs, and an example.
+_USES = {
+    "": ("--data DATA --output RUN", "--data data --output run --minutes 30"),
+    "predict": (
+        "--model MODEL --input SOURCE --output DIR",
+        "--model export --input new-scans --output masks --format rtstruct",
+    ),
+    "evaluate": (
+        "--predictions DIR --truth SOURCE --output DIR",
+        "--predictions masks --truth cases.csv --output scores --by site",
+    ),
+    "test": ("--model MODEL --data DATA --output DIR", "--model run --data data --output scores"),
+    "cross-validate": ("--data DATA --output RUN", "--data data --output model --minutes 150"),
+    "export": ("--model MODEL --output DIR", "--model run --output export"),
+    "doctor": ("", "--backend jax"),
+    "preview": ("--data DATA --output FILE.png", "--data data --output patches.png"),
 }
 
 
@@ -24,41 +45,36 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m train") ->
     started = time.monotonic()
     words = list(sys.argv[1:] if argv is None else argv)
     command = words.pop(0) if words and words[0] in COMMANDS else ""
-    others = "\n".join(f"  {name:16}{text}" for name, text in COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    parser = command_parser(
         f"{program} {command}".strip(),
-        description=COMMANDS.get(
-            command, "Train a 3D U-Net. The same command resumes a run that was stopped."
-        ),
-        epilog=None if command else f"other commands:\n{others}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        f"{_USES[command][0]} [options]".lstrip(),
+        COMMANDS.get(command, "train a 3D U-Net. The same command resumes a run that was stopped"),
+        _USES[command][1],
+        "" if command else command_list("other commands", COMMANDS),
     )
-    add_arguments, run = {
-        "predict": (arguments.add_predict, _predict),
+    commands: dict[str, tuple[Callable[..., object], Callable[[argparse.Namespace], int]]] = {
+        "predict": (arguments.add_predict, predict),
         "evaluate": (arguments.add_evaluate, _evaluate),
         "test": (arguments.add_test, _test),
         "doctor": (arguments.add_doctor, _doctor),
         "export": (arguments.add_export, _export),
-    }.get(command, (arguments.add_training, lambda options: _train(options, command, started)))
+    }
+    add_arguments, run = commands.get(
+        command, (arguments.add_training, lambda options: _train(options, command, started))
+    )
     add_arguments(parser, command)
     options = parser.parse_args(words)
     return run_command(lambda: run(options))
 
 
-def _choose_backend(name: str | None) -> None:
-    from train.backend.cache import keep_compiled_programs
-
-    keep_compiled_programs(choose_backend(name))
-
-
 def _train(options: argparse.Namespace, command: str, started: float) -> int:
     from prep.machine import reuse_freed_memory
+    from train.backend.cache import keep_compiled_programs
     from train.backend.storage import model_storage
     from train.config.settings import read_settings
     from train.inputs.data import open_data
 
-    _choose_backend(vars(options).pop("backend"))
+    keep_compiled_programs(choose_backend(vars(options).pop("backend")))
     flags = {name: value for name, value in vars(options).items() if value is not None}
     data_path, output = flags.pop("data"), flags.pop("output")
     writing = {"overwrite": flags.pop("overwrite"), "config_file": flags.pop("config", None)}
@@ -84,26 +100,40 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
     return 0
 
 
-def _predict(options: argparse.Namespace) -> int:
+def predict(options: argparse.Namespace, **how: Any) -> int:
+    """`how` goes to `predict_source`."""
     from prep.machine import reuse_freed_memory
     from prep.sources.case import listing_options
     from train.predict.masks import Options, predict_source
 
     reuse_freed_memory()
-    _choose_backend(options.backend)
     chosen = Options(
+        running_of(options),
+        formats=options.format or ["nifti"],
         align=options.align,
-        mirror=not options.no_mirror,
-        clean_up=not options.no_clean_up,
-        precision=options.precision,
         probabilities=options.probabilities,
         overwrite=options.overwrite,
-        whole_scan=options.whole_scan,
     )
     rejected = predict_source(
-        options.model, options.input, options.output, listing_options(options), chosen
+        options.model, options.input, options.output, listing_options(options), chosen, **how
     )
     return 3 if rejected > options.max_rejected else 0
+
+
+def running_of(options: argparse.Namespace) -> "Running":
+    """Of `predict`, or of `test`, which has fewer flags."""
+    from train.predict.runtime import Running
+
+    if options.backend in BACKENDS:
+        choose_backend(options.backend)  # One that is not installed is refused before any work.
+    given = vars(options).get
+    return Running(
+        options.backend,
+        mirror=not given("no_mirror"),
+        clean_up=not given("no_clean_up"),
+        precision=options.precision,
+        whole_scan=bool(given("whole_scan")),
+    )
 
 
 def _evaluate(options: argparse.Namespace) -> int:
@@ -124,6 +154,8 @@ def _evaluate(options: argparse.Namespace) -> int:
         tolerance_mm=options.tolerance_mm,
         only_predicted=options.only_predicted,
         align=options.align,
+        by=tuple(options.by),
+        predicted_structures=options.predicted_structures,
     )
     return 3 if evaluate(request, overwrite=options.overwrite) > options.max_rejected else 0
 
@@ -133,13 +165,13 @@ def _test(options: argparse.Namespace) -> int:
     from train.testing.run import score_test_set
 
     reuse_freed_memory()
-    _choose_backend(options.backend)
     score_test_set(
         options.model,
         options.data,
         options.output,
-        options.precision,
+        running_of(options),
         options.tolerance_mm,
+        options.by,
         overwrite=options.overwrite,
     )
     return 0

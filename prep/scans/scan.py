@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import nibabel
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from prep.findings import BadCase, Finding, sizes_text
 from prep.limits import check_size
 from prep.scans.grid import Grid, Shape, as_shape
+
+if TYPE_CHECKING:
+    from prep.scans.dicom.frames import Frame
 
 EXPORT_AGAIN = "Copy or export the file again."
 
@@ -26,6 +30,8 @@ class Scan:
     # The UIDs that a DICOM annotation refers to; empty for other formats. They are never stored.
     series: str = ""
     frame_of_reference: str = ""
+    # Of DICOM, where each slice of the grid came from.
+    frames: Sequence["Frame"] = ()
 
 
 def split_axes(sizes: Sequence[int], path: str) -> tuple[Shape, int]:

@@ -16,9 +16,9 @@ _GEOMETRY_FIELDS = (
 )  # fmt: skip
 
 
-def mask_file_name(case_id: str) -> str:
+def mask_file_name(case_id: str, ending: str = ".nii.gz") -> str:
     """`<id>.nii.gz`, with what would leave the folder or hide the file percent-encoded."""
-    return re.sub(r"^\.|[/\\\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", case_id) + ".nii.gz"
+    return re.sub(r"^\.|[/\\\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", case_id) + ending
 
 
 def nifti_image(voxels: np.ndarray, affine: np.ndarray) -> nibabel.Nifti1Image:

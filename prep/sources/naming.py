@@ -96,9 +96,7 @@ def _from_spec(
 
 def _require_as_planned(names: Mapping[int, str], options: ListingOptions) -> None:
     planned = options.planned
-    if options.scoring:
-        _require_predicted_order(names, planned)
-    elif planned and (
+    if planned and (
         names.keys() != planned.keys()
         or any(
             folded(name) != folded(names[value]) and not _NAMELESS.fullmatch(name)
@@ -107,15 +105,6 @@ def _require_as_planned(names: Mapping[int, str], options: ListingOptions) -> No
     ):
         given, standing = (first_few(list(one.values())[1:], 12) for one in (names, planned))
         raise UsageError(f"--structures gives {given}, but the plan has {standing}. {_NEW_PLAN}")
-
-
-def _require_predicted_order(names: Mapping[int, str], predicted: Mapping[int, str]) -> None:
-    values = {folded(name): value for value, name in predicted.items()}
-    if any(values.get(folded(name), value) != value for value, name in names.items()):
-        raise UsageError(
-            f"the predictions have {first_few(list(predicted.values())[1:], 12)}, in that order. "
-            "Give --structures in the same order."
-        )
 
 
 def _require_matches(spec: Sequence[Entry], cases: Sequence[Case], declared: Labels | None) -> None:

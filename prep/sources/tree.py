@@ -7,6 +7,7 @@ from functools import cached_property
 
 from prep.outputs import first_release
 from prep.outputs.receipts import RECEIPTS_FOLDER, read_receipt
+from prep.outputs.rule import Outputs
 from prep.remote import Listing, scheme_of
 from prep.scans import files
 from prep.storage import Storage
@@ -27,7 +28,7 @@ _OWN_NAMES = (
 )
 _OWN_FOLDER = re.compile(
     r"\..*|shards|surveys|spool|checkpoints|tensorboard|validation|saved_model|held-out|fold_\d+"
-    r"|probabilities"
+    r"|probabilities|predictor"
 )
 
 
@@ -80,6 +81,7 @@ def is_ours(storage: Storage, folder: str, listing: Listing, *, even_masks: bool
     if scans and not (even_masks and all(_is_result(storage, path) for path in scans)):
         return False
     rest = [n for n in listing.files if not (files.is_clutter(n) or n.endswith((".npz", ".onnx")))]
+    rest = [name for name in rest if not files.suffix(name)]
     return (
         not any(map(may_be_dicom, rest))
         and all(_OWN_FOLDER.fullmatch(name) for name in listing.folders)
@@ -107,6 +109,14 @@ def walk(storage: Storage, root: str, output: str = "") -> Tree:
         if folder != root and is_ours(storage, folder, listing):
             continue
         tree.names[folder] = [name for name in listing.files if not files.is_clutter(name)]
+        if folder != root and RECEIPTS_FOLDER in listing.folders:
+            # These would be paired with their series, and trained on as if a person had drawn them.
+            is_predicted = Outputs(storage, "predict").owns
+            tree.names[folder] = [
+                name
+                for name in tree.names[folder]
+                if not (name.endswith(".dcm") and is_predicted(os.path.join(folder, name)))
+            ]
         for name in reversed(listing.folders):
             path = os.path.join(folder, name)
             is_link = not scheme_of(path) and os.path.islink(path)

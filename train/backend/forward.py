@@ -1,6 +1,5 @@
 """One trained network on the device: from windows to logits, with their mirrored copies."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from functools import lru_cache
@@ -9,18 +8,16 @@ import keras
 import numpy as np
 from keras import ops
 
+from train.backend.copies import X_AXIS, flips_of, head_of, sampled
 from train.backend.interface import Backend, Function, Tensor
 from train.backend.network import KEPT_PROGRAMS, PureNetwork, tuned_unet
 from train.config.covariates import Row, encode
-from train.config.run_folder import RunConfig
+from train.config.run_folder import RunConfig, check_weights
 from train.model.packing import Packing
-from train.model.unet import CONDITION
-from train.model.weights import Blueprint, blueprint_of, check_weights
+from train.model.weights import Blueprint, blueprint_of
 
 # A processor gains nothing from a batch that outgrows its cache.
 _GPU_BATCH_VOXELS, _CPU_BATCH_VOXELS = 2 * 128**3, 64**3
-# Left to right, in a batch.
-_X = 1
 
 
 class Forward:
@@ -41,11 +38,8 @@ class Forward:
         self.config, self._backend, device = config, backend, backend.device
         blueprint = blueprint_of(config, device.precision(precision))
         self._packing, self.program = _program(backend, blueprint, before_head)
-        axes = [axis + 1 for axis in config.settings.mirror_axes] if mirror else []
         self._mirrored_classes = config.mirrored_classes
-        if before_head and self._mirrored_classes:  # Features have no left and right to swap back.
-            axes = [axis for axis in axes if axis != _X]
-        flips = [one for n in range(len(axes) + 1) for one in itertools.combinations(axes, n)]
+        flips = flips_of(config, mirror=mirror, before_head=before_head)
         voxels = _GPU_BATCH_VOXELS if device.is_gpu else _CPU_BATCH_VOXELS
         room = max(1, voxels // math.prod(config.settings.patch))
         # A power of two, like the number of flips, so that all batches have one size.
@@ -58,30 +52,31 @@ class Forward:
         self._vector = self._backend.put(self._packing.pack(weights))
         self._head = {name: one for name, one in weights.items() if name.startswith("head")}
 
-    def __call__(self, windows: Tensor, covariates: Row) -> Tensor:
-        """For each window, the mean over its mirrored copies. It stays on the device."""
+    def __call__(
+        self, windows: Tensor, covariates: Row, copies: list[Tensor] | None = None
+    ) -> Tensor:
+        """For each window, the mean over its mirrored copies. It stays on the device.
+
+        `copies` gets a sample of each copy's own answer.
+        """
         row = encode(self.config.encoding, covariates)
         rows = np.tile(row, (len(windows) * len(self._flips[0]), 1))
         batch, total = self._backend.put(windows), None
         for flips in self._flips:
-            copies = ops.concatenate([_flipped(batch, axes) for axes in flips])
-            answers = ops.split(self.program(self._vector, copies, rows), len(flips))
+            shown = ops.concatenate([_flipped(batch, axes) for axes in flips])
+            answers = ops.split(self.program(self._vector, shown, rows), len(flips))
             for answer, axes in zip(answers, flips, strict=True):
                 back = _flipped(answer, axes)
-                if self._mirrored_classes and _X in axes:
+                if self._mirrored_classes and X_AXIS in axes:
                     back = ops.take(back, np.array(self._mirrored_classes, np.int32), axis=-1)
+                if copies is not None:
+                    copies.append(sampled(back))
                 total = back if total is None else total + back
         count = sum(map(len, self._flips))
         return total if count == 1 else ops.divide(total, count)
 
     def head(self, covariates: Row) -> tuple[np.ndarray, np.ndarray]:
-        """The matrix and the bias that turn features into logits."""
-        kernel, bias = self._head["head/kernel"][0, 0, 0], self._head["head/bias"]
-        if not self.config.encoding:
-            return kernel, bias
-        row = encode(self.config.encoding, covariates)
-        gain = 1 + row @ self._head[f"head{CONDITION}/gain"]
-        return kernel * gain, bias * gain + row @ self._head[f"head{CONDITION}/shift"]
+        return head_of(self.config, self._head, covariates)
 
 
 @lru_cache(KEPT_PROGRAMS)

@@ -12,7 +12,8 @@ import keras
 from keras import ops
 
 from train.backend.interface import Backend, Function, Tensor
-from train.model.layers import EPSILON, SLOPE, NormActivation
+from train.model.layers import NormActivation
+from train.model.wiring import EPSILON, SLOPE
 
 
 def fuse_normalisation(model: keras.Model, backend: Backend) -> None:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # `--help` loads this module, and must stay quick.
     from train.backend.interface import Backend
 
 BACKENDS = ("tensorflow", "jax")
+# It only predicts.
+OPENVINO = "openvino"
 _INSTALL = {
     "tensorflow": "pip install . (or '.[gpu]' for an NVIDIA card)",
     "jax": "pip install '.[jax]' (or '.[jax-cuda]' for an NVIDIA card)",
@@ -45,9 +47,13 @@ def prepare_for_api() -> None:
         os.environ.setdefault("KERAS_BACKEND", "jax")
 
 
+def loaded_backend() -> str | None:
+    return sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
+
+
 def choose_backend(name: str | None) -> str:
     """For a command. It imports nothing, and must come before anything that imports Keras."""
-    loaded = sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
+    loaded = loaded_backend()
     name = name or loaded or default_backend()
     if loaded not in (None, name):
         raise UsageError(f"this process has loaded Keras on {loaded}. Start a new one for {name}.")

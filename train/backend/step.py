@@ -15,12 +15,12 @@ from keras import ops
 from train.augment.augmenter import Batch, Patches, augmenter_of
 from train.backend.interface import Backend, Function, Tensor
 from train.backend.network import KEPT_PROGRAMS, PureNetwork, tuned_unet
-from train.config.run_folder import RunConfig
+from train.config.run_folder import RunConfig, check_weights
 from train.model.loss import Membership, supervised_losses
 from train.model.optimiser import Optimiser, State
 from train.model.shapes import check_batch, check_output
 from train.model.unet import with_deep_supervision
-from train.model.weights import Blueprint, blueprint_of, check_weights, get_weights
+from train.model.weights import Blueprint, blueprint_of, get_weights
 
 
 class Trainer:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from prep.findings import UsageError
+from prep.findings import UsageError, sizes_text
 from prep.outputs.rule import Outputs
 from prep.plan import Plan, StrictStruct
 from prep.scans.grid import Shape
@@ -23,7 +23,11 @@ from train.config.targets import Targets, targets_of
 FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "weights.npz"
+PAGE_FILE = "report.html"
 METRICS_FILE = "validation/metrics.json"
+# Mirrored copies cost at least twice the time, which a smaller gain in Dice does not repay.
+WORTHWHILE_GAIN = 0.0005
+Place = tuple[float, float, float]
 
 
 class LabelFacts(StrictStruct, frozen=True):
@@ -31,6 +35,10 @@ class LabelFacts(StrictStruct, frozen=True):
 
     cases: int
     ceiling: float
+    # The least and the most that is usual; None if too few masks hold the label. A centre runs
+    # from 0 to 1 along each RAS axis of the cropped scan.
+    usual_ml: tuple[float, float] | None = None
+    usual_centre: tuple[Place, Place] | None = None
 
 
 class Surveyed(StrictStruct, frozen=True):
@@ -40,6 +48,19 @@ class Surveyed(StrictStruct, frozen=True):
     # The size of a box that holds all structures in nine cases of ten.
     region_mm: tuple[float, float, float]
     labels: dict[int, LabelFacts]
+
+
+class Validated(StrictStruct, frozen=True):
+    """What the held-out cases showed about predicting. Each is None if they were too few."""
+
+    # The mean Dice with mirrored copies, minus that without.
+    mirror_gain: float | None = None
+    # The network's own estimate of its mean Dice, which nine cases of ten reached.
+    low_certainty: float | None = None
+
+    @property
+    def mirroring_pays(self) -> bool:
+        return self.mirror_gain is None or self.mirror_gain >= WORTHWHILE_GAIN
 
 
 class RunConfig(StrictStruct, frozen=True):
@@ -54,6 +75,14 @@ class RunConfig(StrictStruct, frozen=True):
     surveyed: Surveyed | None = None
     # Whether some cases were not annotated for every label.
     partly_labelled: bool = False
+    # A line for each choice, with its reason.
+    notes: tuple[str, ...] = ()
+    validated: Validated = Validated()
+
+    @property
+    def useful_mirror_axes(self) -> tuple[int, ...]:
+        """Those on which prediction averages mirrored copies."""
+        return self.settings.mirror_axes if self.validated.mirroring_pays else ()
 
     @property
     def scale(self) -> Scale:
@@ -121,6 +150,16 @@ def read_weights(storage: Storage, run: str) -> dict[str, np.ndarray]:
                 "again, or train again."
             )
     return weights
+
+
+def check_weights(shapes: Mapping[str, tuple[int, ...]], weights: Mapping[str, np.ndarray]) -> None:
+    for name, shape in shapes.items():
+        if name not in weights or weights[name].shape != shape:
+            found = sizes_text(weights[name].shape) if name in weights else "absent"
+            raise UsageError(
+                f"the weights do not fit config.json: {name} is {found}, and the network needs "
+                f"{sizes_text(shape)}. Take both files from one run."
+            )
 
 
 def write_weights(outputs: Outputs, run: str, weights: Mapping[str, np.ndarray]) -> None:

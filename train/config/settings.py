@@ -124,6 +124,7 @@ class Requested(StrictStruct, frozen=True, kw_only=True):
     keep_largest: tuple[Count, ...] | None = None
     mirror_pairs: tuple[tuple[Count, Count], ...] | None = None
     stretch: tuple[Stretch, ...] | None = None
+    window_growth: Share | None = None
 
     def __post_init__(self) -> None:
         check_patch(self.patch or ())
@@ -156,6 +157,7 @@ class Settled(Requested, frozen=True, kw_only=True):
     keep_largest: tuple[Count, ...] = ()
     mirror_pairs: tuple[tuple[Count, Count], ...] = ()
     stretch: tuple[Stretch, ...] = ()
+    window_growth: Share = 0.0
 
     @property
     def patches_per_step(self) -> int:

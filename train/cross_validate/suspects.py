@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prep.pictures import colour, jpeg_of, stacked, three_views
+from prep.pictures import colour
 from prep.records.record import Record
 from prep.report.text import csv_text, html_text
-from prep.scans.grid import as_shape
-from train.config.targets import UNLABELLED, Targets
+from train.config.targets import Targets
 from train.cross_validate.mistakes import Comparison, Repair
+from train.predict.picture import picture_of
 from train.score.dice import Scores, truth_of
 
 SUSPECTS_TABLE, SUSPECTS_PAGE = "suspect-masks.csv", "suspect-masks.html"
-_EXAMINED, _PICTURED, _PIXELS = 100, 30, 180
+_EXAMINED, _PICTURED = 100, 30
 # In deviations of a structure's Dice over the cohort.
 _UNUSUAL, _LEAST_DEVIATION = 3.0, 0.01
 
@@ -102,7 +102,11 @@ def _examined(
         truth, predicted, len(names), targets.unknown_in(record.unlabelled_classes)
     )
     best = max(comparison.repairs(record.source_grid.spacing_mm, names), default=Repair(0, "", ""))
-    picture = _picture(record, truth, predicted, comparison.worst_point(), targets)
+    point = comparison.worst_point()
+    jpeg = picture_of(
+        record.image, record.source_grid, record.crop, (truth, predicted), targets.values, point
+    )
+    picture = base64.b64encode(jpeg).decode()
     gain, lacking = best.dice - comparison.dice(), agreement.typical - agreement.dice
     # The share of the lost Dice that the repair brings back. A model's own errors seldom have one.
     explained = float(np.clip(gain / lacking, 0, 1)) if lacking > 0 else 0.0
@@ -116,36 +120,6 @@ def _examined(
         return Suspect(agreement, score, "wrong scan", detail, None, picture)
     detail = f"{agreement.structure} is drawn otherwise than in most cases, or is hard to see"
     return Suspect(agreement, score, "unclear", detail, None, picture)
-
-
-def _picture(
-    record: Record,
-    truth: np.ndarray,
-    predicted: np.ndarray,
-    point: tuple[int, int, int] | None,
-    targets: Targets,
-) -> str:
-    """The mask above the prediction, both on the stored image."""
-    shape = record.grid.shape
-    nearest = [
-        side.start + ((np.arange(size) + 0.5) * (side.stop - side.start) / size).astype(int)
-        for side, size in zip(record.crop, shape, strict=True)
-    ]
-    stored = point and as_shape(
-        [np.abs(own - at).argmin() for own, at in zip(nearest, point, strict=True)]
-    )
-    rows = [
-        three_views(
-            record.image[..., 0],
-            np.where(shown == UNLABELLED, 0, shown),
-            targets.values,
-            record.grid.spacing_mm,
-            _PIXELS,
-            stored,
-        )
-        for shown in (truth[np.ix_(*nearest)], predicted[np.ix_(*nearest)])
-    ]
-    return base64.b64encode(jpeg_of(stacked(rows))).decode()
 
 
 def table_of(found: Sequence[Suspect]) -> bytes:

@@ -18,6 +18,7 @@ from train.score.measures import Measures, Shapes, Structure, measure, worst
 
 # A mask as float64, both masks as classes, and the copies in which borders are sought.
 _BYTES_PER_VOXEL = 14
+_UNDECLARED = "Declare them with --labels, or map a prediction's with --predicted-structures."
 _MISSING = "Predict it. If it was never meant to be, pass --only-predicted."
 
 
@@ -71,14 +72,16 @@ def score_pair(pair: Pair, labels: Labels, request: Request) -> Scored:
             truth, findings = load_truth(case, reference, request.align)
             findings += _undeclared(truth, labels, case.annotations[0][1])
             shapes, sides = Shapes(truth), []
-            for folder, path in zip(request.predictions, pair.predictions, strict=True):
+            for folder, path, reading in zip(
+                request.predictions, pair.predictions, request.readings, strict=False
+            ):
                 try:
                     if path is None:
                         raise BadCase(
                             "no-prediction", "the prediction is missing", _MISSING, folder
                         )
                     predicted, warnings = load_prediction(
-                        path, case, reference, labels, request.align
+                        path, case, reference, reading, request.align
                     )
                     findings += [*set(warnings), *_undeclared(predicted, labels, path)]
                     absent = None
@@ -120,4 +123,4 @@ def _measures(
 def _undeclared(mask: Mask, labels: Labels, path: str) -> list[Finding]:
     extra = sorted(set(mask.values) - {*labels.names, labels.ignore}) if labels.names else []
     cause = f"the mask holds undeclared values, which count as background: {first_few(extra)}"
-    return [Finding("mask-values", cause, "Declare them with --labels.", path)] if extra else []
+    return [Finding("mask-values", cause, _UNDECLARED, path)] if extra else []

@@ -9,11 +9,11 @@ from prep.scans import files
 from prep.scans.align import box_within, starts_alike
 from prep.scans.formats import open_scan
 from prep.scans.scan import Scan
-from prep.sources.case import Case, Choice, Labels, Pick
-from prep.sources.spec import folded
+from prep.sources.case import Case
 from prep.structures.assemble import open_mask
-from prep.structures.formats import is_dicom_annotation
+from prep.structures.formats import is_dicom_annotation, open_annotation
 from prep.structures.masks import Mask
+from train.evaluate.reading import Reading
 
 
 @contextmanager
@@ -65,19 +65,13 @@ def load_truth(case: Case, reference: Sequence[Scan], align: bool) -> tuple[Mask
 
 
 def load_prediction(
-    path: str, case: Case, reference: Sequence[Scan], labels: Labels, align: bool
+    path: str, case: Case, reference: Sequence[Scan], reading: Reading, align: bool
 ) -> tuple[Mask, list[Finding]]:
-    """Its numbers are the labels' values. If it and the truth have names, those decide."""
     with named_faults(path):
-        choice = None
-        if case.structures is not None and (
-            files.annotation_suffix(path) or is_dicom_annotation(path)
-        ):
-            spelt = {one.value: one.names for one in case.choice.picks} if case.choice else {}
-            picks = (
-                Pick(v, n, (folded(n), *spelt.get(v, ()))) for v, n in labels.names.items() if v
-            )
-            choice = Choice(tuple(picks), by_name=True) if labels.names else None
-        opened = open_mask([("", path)], choice, reference, align=align)
+        names: list[str] = []
+        if files.annotation_suffix(path) or is_dicom_annotation(path):
+            named = open_annotation(path, "", reference, by_name=True)
+            names = [] if isinstance(named, Scan) else [name for name, _ in named.structures]
+        opened = open_mask([("", path)], reading.choice(case, names), reference, align=align)
         warnings = list(opened.warnings)
         return opened.load(None, warnings), warnings

@@ -1,15 +1,15 @@
 """Finds each true mask's predictions, and checks their grids before anything is scored."""
 
-import csv
-import io
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import msgspec
 
 from prep.findings import BadCase, Finding, UsageError, counted, first_few
+from prep.outputs.receipts import read_receipt
+from prep.outputs.rule import Outputs
 from prep.remote import absolute
 from prep.scans import files
 from prep.scans.align import place, starts_alike
@@ -24,10 +24,11 @@ from prep.sources.paired import image_folder, scans_in
 from prep.sources.published import list_published
 from prep.sources.spec import read_spec
 from prep.sources.tree import walk
-from prep.storage import Storage, read_text
+from prep.storage import Storage
 from prep.structures.formats import is_dicom_annotation
+from train.evaluate.columns import checked_columns, columns_in, require_few_groups
 from train.evaluate.masks import named_faults, reference_of
-from train.predict.output import VOLUMES_FILE
+from train.evaluate.reading import Reading, predicted_names, reading_of
 
 _TOLD = ("not-listed", "near-spelling", "partly-labelled", "mask-values")
 
@@ -44,6 +45,10 @@ class Request:
     tolerance_mm: float = 1.0
     only_predicted: bool = False
     align: bool = False
+    by: tuple[str, ...] = ()
+    predicted_structures: str | None = None
+    # For each folder, how its masks become the labels. `find_pairs` settles it.
+    readings: tuple[Reading, ...] = (Reading(), Reading())
 
 
 class Pair(NamedTuple):
@@ -62,10 +67,13 @@ class Pairs(NamedTuple):
     left_out: int
 
 
-def find_pairs(storage: Storage, request: Request) -> Pairs:
+def find_pairs(storage: Storage, request: Request) -> tuple[Request, Pairs]:
+    """With the request, once its columns and readings are settled."""
     if len(request.predictions) > 2:
         raise UsageError("--predictions is given more than twice. Compare two folders at a time.")
     source = _truth(storage, request)
+    by = checked_columns(request.by, columns_in(source), request.truth)
+    require_few_groups(by, source.cases)
     warnings = [one for one in source.description.warnings if one.code in _TOLD]
     images = _by_name(storage, request.images) if request.images else {}
     folders = [_by_name(storage, folder) for folder in request.predictions]
@@ -93,7 +101,13 @@ def find_pairs(storage: Storage, request: Request) -> Pairs:
     labels = source.description.labels or Labels({})
     labels = msgspec.structs.replace(labels, ignore=request.ignore_label or labels.ignore)
     _require_equal_grids(pairs, request.align)
-    return Pairs(pairs, labels, warnings, len(source.cases) - len(pairs))
+    readings = tuple(
+        reading_of(storage, folder, labels, source.description.spec, request.predicted_structures)
+        for folder in request.predictions
+    )
+    warnings += [one for reading in readings for one in reading.warnings]
+    request = replace(request, by=by, readings=readings)
+    return request, Pairs(pairs, labels, warnings, len(source.cases) - len(pairs))
 
 
 def _truth(storage: Storage, request: Request) -> Source:
@@ -103,7 +117,7 @@ def _truth(storage: Storage, request: Request) -> Source:
         output=os.path.abspath(request.output),
         scoring=True,
         labels=read_labels_file(storage, given) if given else None,
-        planned=_predicted_names(storage, request.predictions[0]),
+        planned=_predicted_labels(storage, request),
     )
     if storage.is_file(path) and files.suffix(path):
         masks = {files.stem(path): path}
@@ -115,6 +129,16 @@ def _truth(storage: Storage, request: Request) -> Source:
     spec = read_spec(storage, options.structures) if options.structures else ()
     headers = Headers(storage, (), options.cache)
     return with_labels(Source(Description("plain masks"), cases), spec, headers, options)
+
+
+def _predicted_labels(storage: Storage, request: Request) -> dict[int, str]:
+    """Without --structures, the truth's named structures take these values."""
+    if request.listing.structures:
+        return {}
+    if request.predicted_structures:
+        spec = read_spec(storage, request.predicted_structures)
+        return dict(enumerate(["background", *(entry.label for entry in spec)]))
+    return predicted_names(storage, request.predictions[0])
 
 
 def _holds_plain_masks(storage: Storage, folder: str, options: ListingOptions) -> bool:
@@ -131,8 +155,16 @@ def _holds_plain_masks(storage: Storage, folder: str, options: ListingOptions) -
 
 def _by_name(storage: Storage, folder: str) -> dict[str, str]:
     named: dict[str, str] = {}
+    is_predicted = Outputs(storage, "predict").owns
+
+    def made_from(path: str) -> str:
+        receipt = read_receipt(storage, path)
+        return receipt.made_from if receipt and is_predicted(path) else path
+
     for path in scans_in(storage, folder):
-        if (other := named.setdefault(files.stem(path), path)) != path:
+        other = named.setdefault(files.stem(path), path)
+        # `predict` may have written one mask in several formats.
+        if other != path and made_from(other) != made_from(path):
             raise UsageError(f"{other} and {path} are named after one case. Remove one.")
     if not named:
         raise UsageError(f"{folder} is not a folder that holds masks or scans. Check the path.")
@@ -142,18 +174,6 @@ def _by_name(storage: Storage, folder: str) -> dict[str, str]:
 def _named(paths: dict[str, str], *ids: str) -> str | None:
     names = (name for id in ids for name in (files.stem(mask_file_name(id)), id))
     return next((paths[name] for name in names if name in paths), None)
-
-
-def _predicted_names(storage: Storage, folder: str) -> dict[int, str]:
-    """The model's labels, if `predict` wrote the folder."""
-    path = os.path.join(folder, VOLUMES_FILE)
-    if not storage.is_file(path):
-        return {}
-    rows = csv.DictReader(io.StringIO(read_text(storage, path), newline=""), restval="")
-    names = {
-        int(row["label"]): row.get("name", "") for row in rows if row.get("label", "").isdecimal()
-    }
-    return {0: "background", **dict(sorted(names.items()))} if names else {}
 
 
 def _require_equal_grids(pairs: list[Pair], align: bool) -> None:

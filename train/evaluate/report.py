@@ -11,12 +11,12 @@ from prep import machine
 from prep.ahead import ahead
 from prep.findings import BadCase, Finding
 from prep.loading.load import faults_as_bad_case
-from prep.pictures import busiest_point, colour, jpeg_of, three_views
+from prep.pictures import colour, jpeg_of, telling_point, three_views, with_context
 from prep.report.text import html_text
 from prep.scans.align import place
 from prep.scans.files import Series, name_of
 from prep.scans.formats import open_scan
-from prep.scans.grid import Box, Grid, Shape, as_shape, bounding_box, whole
+from prep.scans.grid import Grid, bounding_box, whole
 from prep.sources.case import Labels
 from prep.structures.masks import Mask
 from train.evaluate.cases import Scored, forget_ignored
@@ -48,7 +48,7 @@ def render_report(
     facts: Mapping[str, object],
 ) -> bytes:
     worst = _ranked(scored, structures)[:_PICTURES]
-    pictures = ahead(lambda one: _picture(one, labels, request.align), worst, machine.cores())
+    pictures = ahead(lambda one: _picture(one, labels, request), worst, machine.cores())
     context = {
         **facts,
         "summaries": summaries,
@@ -78,43 +78,33 @@ def _ranked(scored: Sequence[Scored], structures: Sequence[Structure]) -> list[R
     return sorted(ranked, key=lambda one: (one.scored.sides[0].absent is not None, one.dice))
 
 
-def _picture(ranked: Ranked, labels: Labels, align: bool) -> tuple[str, bool]:
+def _picture(ranked: Ranked, labels: Labels, request: Request) -> tuple[str, bool]:
     """A JPEG in base 64, and whether the scan is in it."""
     (case, predictions), sides, _ = ranked.scored
     reference = reference_of(case, predictions)
     grid = reference[0].grid.in_ras_order()
     with machine.gate().reserve(14 * int(np.prod(grid.shape))):
-        truth = load_truth(case, reference, align)[0]
+        truth = load_truth(case, reference, request.align)[0]
         outlines = [_inside(truth, ranked.structure)]
-        for path, side in zip(predictions, sides, strict=True):
+        for path, side, reading in zip(predictions, sides, request.readings, strict=False):
             if path is None or side.absent:
                 outlines.append(np.zeros_like(outlines[0]))
             else:
-                predicted = load_prediction(path, case, reference, labels, align)[0]
+                predicted = load_prediction(path, case, reference, reading, request.align)[0]
                 forget_ignored(predicted, truth, labels)
                 outlines.append(_inside(predicted, ranked.structure))
         image = _scan_on(grid, case.inputs[0]) if case.images else None
-        box = _with_context(bounding_box(outlines[0] | outlines[1]) or whole(grid.shape), grid)
+        box = with_context(bounding_box(outlines[0] | outlines[1]) or whole(grid.shape), grid)
         truth_drawn, *drawn = (one[box] * np.uint8(n) for n, one in enumerate(outlines, 1))
         true, predicted_inside = outlines[0][box], outlines[1][box]
         shown = np.zeros_like(truth_drawn)
         if image is not None:
             shown = _windowed(image[box], true | predicted_inside)
-        point = _telling_point(true, predicted_inside)
+        point = telling_point(true, predicted_inside)
         views = three_views(
             shown, truth_drawn, _COLOURS, grid.spacing_mm, _PIXELS, point, drawn[::-1]
         )
     return base64.b64encode(jpeg_of(views)).decode(), image is not None
-
-
-def _telling_point(truth: np.ndarray, predicted: np.ndarray) -> Shape:
-    """In the truth, on the slice with most of it and of the error; else in the error."""
-    wrong = truth != predicted
-    weights = truth.sum(axis=(0, 1)) * wrong.sum(axis=(0, 1))
-    if not weights.any():
-        return busiest_point(wrong if wrong.any() else truth)
-    z = int(weights.argmax())
-    return *busiest_point(truth[:, :, z : z + 1])[:2], z
 
 
 def _windowed(image: np.ndarray, inside: np.ndarray) -> np.ndarray:
@@ -143,13 +133,3 @@ def _scan_on(grid: Grid, path: str | Series) -> np.ndarray | None:
         placement, _ = place(scan, "image", scan, grid, align=True)
         return placement.apply(np.nan_to_num(scan.read()[..., 0], copy=False), order=1, fill=0)
     return None
-
-
-def _with_context(box: Box, grid: Grid) -> Box:
-    """A cube in millimetres around the box, as far as the scan reaches."""
-    starts, stops = np.array([(side.start, side.stop) for side in box]).T
-    side_mm = max(1.5 * ((stops - starts) * grid.spacing_mm).max(), 48 * min(grid.spacing_mm))
-    sizes = np.minimum(grid.shape, np.ceil(side_mm / np.array(grid.spacing_mm))).astype(int)
-    first = as_shape(np.clip((starts + stops - sizes) // 2, 0, grid.shape - sizes))
-    x, y, z = (slice(start, start + size) for start, size in zip(first, sizes, strict=True))
-    return x, y, z

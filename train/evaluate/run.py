@@ -14,6 +14,7 @@ from prep.report.text import FINDINGS_FILE, csv_text, findings_csv
 from prep.sources.case import without_parts
 from prep.storage import Storage, json_text
 from train.evaluate.cases import Scored, score_pair, structures_of
+from train.evaluate.groups import Groups, by_columns
 from train.evaluate.means import Estimate
 from train.evaluate.pairs import Pairs, Request, find_pairs
 from train.evaluate.report import number, render_report
@@ -22,19 +23,29 @@ from train.score.measures import Measures, Structure
 
 _FORMAT_VERSION = 1
 _FILES = "cases.csv", "means.csv", FINDINGS_FILE, "report.html", "metrics.json"
+_GROUPS_FILE = "groups.csv"
 
 
 def evaluate(request: Request, *, overwrite: bool) -> int:
     """Returns the number of cases whose truth or prediction is missing or unusable."""
     outputs = Outputs(Storage(), "evaluate", overwrite)
-    claim_report(outputs, request.output, request.truth, request.labels, request.listing.structures)
-    found = find_pairs(outputs.storage, request)
+    claim_report(
+        outputs,
+        request.output,
+        request.truth,
+        request.labels,
+        request.listing.structures,
+        request.predicted_structures,
+        by=request.by,
+    )
+    request, found = find_pairs(outputs.storage, request)
     with locked(outputs.storage, request.output):
         return score_and_report(outputs, request, found)
 
 
-def claim_report(outputs: Outputs, folder: str, *inputs: str | None) -> None:
-    outputs.claim([os.path.join(folder, name) for name in _FILES], inputs)
+def claim_report(outputs: Outputs, folder: str, *inputs: str | None, by: Sequence[str]) -> None:
+    names = (*_FILES, _GROUPS_FILE) if by else _FILES
+    outputs.claim([os.path.join(folder, name) for name in names], inputs)
 
 
 def score_and_report(outputs: Outputs, request: Request, found: Pairs) -> int:
@@ -61,9 +72,20 @@ def score_and_report(outputs: Outputs, request: Request, found: Pairs) -> int:
         "rejected": rejected,
         "left_out": left_out,
     }
-    report = render_report(request, summaries, scored, structures, labels, findings, facts)
+    groups = by_columns(scored, structures, request)
+    shown = facts | {"groups": groups}
+    report = render_report(request, summaries, scored, structures, labels, findings, shown)
     metrics = {"format_version": _FORMAT_VERSION} | facts | msgspec.structs.asdict(summaries[0])
     metrics |= dict(zip(("baseline", "difference"), summaries[1:], strict=False))
+    table = os.path.join(request.output, _GROUPS_FILE)
+    if groups:
+        metrics["by"] = {
+            column: {value: msgspec.structs.replace(own[0], cases=()) for value, own in one.items()}
+            for column, one in groups.items()
+        }
+        outputs.write(table, csv_text(_group_rows(groups)))
+    elif outputs.owns(table):  # It is of an earlier command's scores.
+        outputs.delete(table)
     contents = (
         csv_text(_case_rows(scored, structures, request.predictions)),
         csv_text(_mean_rows(summaries)),
@@ -74,6 +96,10 @@ def score_and_report(outputs: Outputs, request: Request, found: Pairs) -> int:
     for name, content in zip(_FILES, contents, strict=True):
         outputs.write(os.path.join(request.output, name), content)
     _print(summaries)
+    for column, found_groups in groups.items():
+        for value, (own, *_) in found_groups.items():
+            cases = counted(len(own.cases), "case")
+            print(f"  {column} {value}: mean Dice {number(own.mean_dice)}, over {cases}")
     unasked = f", {left_out:,} with no prediction left out" if left_out else ""
     print(
         f"{counted(len(scored), 'case')} scored, {rejected:,} rejected{unasked}. See "
@@ -102,6 +128,14 @@ def _mean_rows(summaries: Sequence[FolderScores]) -> Iterator[Sequence[object]]:
         for row in summary.rows:
             for metric, estimate in row.means.items():
                 yield row.name, metric, *msgspec.structs.astuple(estimate), summary.predictions
+
+
+def _group_rows(groups: Groups) -> Iterator[Sequence[object]]:
+    yield "column", "value", *next(_mean_rows(()))
+    for column, found in groups.items():
+        for value, summaries in found.items():
+            _, *rows = _mean_rows(summaries)
+            yield from ((column, value, *row) for row in rows)
 
 
 def _print(summaries: Sequence[FolderScores]) -> None:

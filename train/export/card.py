@@ -36,13 +36,17 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
     patches = " or ".join(
         dict.fromkeys(sizes_text(config.planned_patch) for config in ensemble.configs)
     )
-    mirrored = set.intersection(*(set(config.settings.mirror_axes) for config in ensemble.configs))
+    mirrored = set.intersection(*(set(config.useful_mirror_axes) for config in ensemble.configs))
     networks = len(ensemble.runs)
     kind = "A 3D U-Net" if networks == 1 else f"The mean logits of {networks} 3D U-Nets"
     lines = [
         "# Model card\n",
         f"{kind} for segmentation, trained with voxshard.",
         "**It is research software and no medical device.**\n",
+        "## Predicting\n",
+        "`python -m train predict --model THIS_FOLDER --input SCANS --output MASKS` does all that",
+        "is described below. The sections on input and output are for programs that call",
+        "`saved_model` or `model.onnx` themselves.\n",
         "## Data\n",
         f"The plan was made from {counted(cohort.cases, 'case')}, with spacings from",
         f"{sizes_text(cohort.finest_spacing_mm)} to {sizes_text(cohort.coarsest_spacing_mm)} mm.",
@@ -92,13 +96,13 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
             for first, second in ensemble.configs[0].settings.mirror_pairs
         ),
         *(
-            f"- Not part of the export: for label {value}, {rule}."
+            f"- Not part of the SavedModel or ONNX: for label {value}, {rule}."
             for value, rule in ensemble.clean_up.items()
         ),
         "- The scores hold for scans like the training data. Other scanners, protocols and",
         "  patients were not tested.",
-        "- Unlike `python -m train predict`, it checks no input: a wrong orientation, spacing or",
-        "  order of channels gives a plausible, wrong mask.\n",
+        "- Unlike `python -m train predict`, those two check no input: a wrong orientation,",
+        "  spacing or order of channels gives a plausible, wrong mask.\n",
     ]
     return "\n".join(lines).encode()
 

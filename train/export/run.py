@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import msgspec
 
@@ -10,14 +11,28 @@ from prep.findings import UsageError
 from prep.outputs.rule import Outputs, locked
 from prep.plan import PLAN_FILE, Plan, Suggested
 from prep.remote import require_local
-from prep.storage import Path, json_text
-from train.backend.startup import require_tensorflow
+from prep.storage import Path, Storage, json_text
+from train.backend.startup import is_installed, loaded_backend, require_tensorflow
 from train.backend.storage import model_storage
-from train.config.run_folder import RunConfig
+from train.config.run_folder import (
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    WEIGHTS_FILE,
+    RunConfig,
+    write_arrays,
+)
 from train.export.card import covariate_columns, model_card
-from train.predict.ensemble import model_paths, open_ensemble
+from train.predict.ensemble import (
+    CARD_FILE,
+    ENSEMBLE_FILE,
+    EXPORTED_FOLDER,
+    Ensemble,
+    EnsembleFile,
+    model_paths,
+    open_ensemble,
+)
 
-SAVED_MODEL, ONNX_FILE, CARD_FILE = "saved_model", "model.onnx", "model-card.md"
+SAVED_MODEL, ONNX_FILE = "saved_model", "model.onnx"
 COVARIATES_FILE = "covariates.json"
 _EXTRA = "ONNX needs the onnx extra: pip install '.[onnx]'"
 
@@ -31,6 +46,8 @@ def export_model(
     storage, has_extra = model_storage(), importlib.util.find_spec("tf2onnx") is not None
     if onnx and not has_extra:
         raise UsageError(f"{_EXTRA}.")
+    # Keras keeps one back end for the life of a process.
+    has_graph = onnx or (is_installed("tensorflow") and loaded_backend() != "jax")
     ensemble = open_ensemble(storage, models)
     card, outputs = model_card(storage, models, ensemble), Outputs(storage, "export", overwrite)
 
@@ -38,29 +55,50 @@ def export_model(
         return os.path.join(output, name)
 
     names = ONNX_FILE, COVARIATES_FILE, PLAN_FILE, CARD_FILE
-    outputs.claim(list(map(path, names)), folders=[path(SAVED_MODEL)])
-    with locked(storage, output):
-        require_tensorflow("exporting", for_keras=True)
-        from train.export.graph import Graph
+    outputs.claim(list(map(path, names)), folders=[path(SAVED_MODEL), path(EXPORTED_FOLDER)])
+    with locked(storage, output), ExitStack() as pending:
+        converted = None
+        _fill(pending.enter_context(outputs.folder(path(EXPORTED_FOLDER))), ensemble)
+        if has_graph:
+            require_tensorflow("ONNX", for_keras=True)
+            from train.export.graph import Graph
 
-        graph = Graph(ensemble)
-        with outputs.folder(path(SAVED_MODEL)) as temporary:
-            graph.write_saved_model(temporary)
+            graph = Graph(ensemble)
+            graph.write_saved_model(pending.enter_context(outputs.folder(path(SAVED_MODEL))))
             converted = graph.onnx() if has_extra and onnx is not False else None
-            # The old model goes before the new card comes, so that no card describes another model.
-            for name in (SAVED_MODEL, *names):
-                outputs.delete(path(name))
-            outputs.write(path(CARD_FILE), card)
-            outputs.write(path(PLAN_FILE), json_text(_as_trained(ensemble.configs[0])))
-            if columns := covariate_columns(ensemble):
-                listed = [{"name": name, "categories": found} for name, found in columns.items()]
-                outputs.write(path(COVARIATES_FILE), json_text(listed))
+        # The old model goes before the new card comes, so that no card describes another model.
+        for name in (EXPORTED_FOLDER, SAVED_MODEL, *names):
+            outputs.delete(path(name))
+        outputs.write(path(CARD_FILE), card)
+        outputs.write(path(PLAN_FILE), json_text(_as_trained(ensemble.configs[0])))
+        if columns := covariate_columns(ensemble):
+            listed = [{"name": name, "categories": found} for name, found in columns.items()]
+            outputs.write(path(COVARIATES_FILE), json_text(listed))
         if converted:
             outputs.write(path(ONNX_FILE), converted)
-    written = [SAVED_MODEL, *[ONNX_FILE] * bool(converted), PLAN_FILE]
+    written = [
+        EXPORTED_FOLDER,
+        *[SAVED_MODEL] * has_graph,
+        *[ONNX_FILE] * bool(converted),
+        PLAN_FILE,
+    ]
     print(f"Wrote {', '.join(written)} and {CARD_FILE} to {output}.")
-    if onnx is None and not has_extra:
+    if not has_graph:
+        print("Only TensorFlow can write a SavedModel or ONNX. Predicting needs neither.")
+    elif onnx is None and not has_extra:
         print(f"{_EXTRA}.")
+
+
+def _fill(folder: str, ensemble: Ensemble) -> None:
+    """With what `predict` reads, laid out as a cross-validated model is."""
+    local, runs = Storage(), [f"network_{n}" for n in range(len(ensemble.runs))]
+    for run, config, weights in zip(runs, ensemble.configs, ensemble.weights, strict=True):
+        config = msgspec.structs.replace(config, format_version=FORMAT_VERSION)
+        local.write(os.path.join(folder, run, CONFIG_FILE), json_text(config))
+        with local.create(os.path.join(folder, run, WEIGHTS_FILE)) as file:
+            write_arrays(file, weights)
+    listed = EnsembleFile(FORMAT_VERSION, tuple(runs), ensemble.clean_up)
+    local.write(os.path.join(folder, ENSEMBLE_FILE), json_text(listed))
 
 
 def _as_trained(config: RunConfig) -> Plan:

@@ -24,6 +24,8 @@ class Position(msgspec.Struct):
     seconds: float = 0.0
     pace: list[int] = []
     monitored_dice: list[float] = []
+    # For the run's page: steps, each with the mean loss since the one before.
+    losses: list[tuple[int, float]] = []
 
 
 class Checkpoints:

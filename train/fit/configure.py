@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from prep.findings import sizes_text
 from prep.plan import merged_by_regions
 from train.backend.interface import Backend
@@ -73,4 +75,4 @@ def new_config(
         timer=Timer(spent, time_step),
     )
     print(*notes, sep="\n", flush=True)
-    return config_of(settings)
+    return replace(config_of(settings), notes=tuple(notes))

@@ -24,7 +24,11 @@ class Step(NamedTuple):
 
 
 class Curves:
-    def __init__(self, board: Board, settings: Settled, turnover: Turnover) -> None:
+    def __init__(
+        self, board: Board, settings: Settled, turnover: Turnover, points: list[tuple[int, float]]
+    ) -> None:
+        """`points` gets each step with its loss."""
+        self._points = points
         self._board, self._settings, self._turnover = board, settings, turnover
         self._losses: list[float] = []
         self._waited, self._since = 0.0, time.monotonic()
@@ -42,6 +46,7 @@ class Curves:
     def _point(self, step: Step) -> None:
         now, per_step = time.monotonic(), self._settings.patches_per_step
         loss, seconds = float(np.mean(self._losses)), max(now - self._since, 1e-9)
+        self._points.append((step.number, round(loss, 4)))
         values = {
             "loss": loss,
             "learning_rate": step.rate,

@@ -141,7 +141,9 @@ class Loop:
 
     def _position_now(self) -> Position:
         step, dice = self.position.step, list(self.position.monitored_dice)
-        return Position(step, self.budget.clock(), list(self.schedule.pace), dice)
+        return Position(
+            step, self.budget.clock(), list(self.schedule.pace), dice, list(self.position.losses)
+        )
 
     def _read(self, step: Step) -> None:
         if not math.isfinite(self.curves.add(step)):

@@ -7,7 +7,14 @@ import msgspec
 from prep.findings import UsageError
 from prep.outputs.rule import Outputs
 from prep.storage import Storage
-from train.config.run_folder import CONFIG_FILE, METRICS_FILE, WEIGHTS_FILE, RunConfig, read_config
+from train.config.run_folder import (
+    CONFIG_FILE,
+    METRICS_FILE,
+    PAGE_FILE,
+    WEIGHTS_FILE,
+    RunConfig,
+    read_config,
+)
 from train.config.settings import FREE_ON_RESUME, Requested
 from train.fit.checkpoints import Checkpoints
 from train.predict.ensemble import ENSEMBLE_FILE
@@ -26,7 +33,9 @@ def has_work(storage: Storage, run: str) -> bool:
 
 def claim_run(outputs: Outputs, run: str, config_file: str | None = None) -> None:
     """`config_file` is the one that the settings came from."""
-    paths = [os.path.join(run, name) for name in (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE)]
+    paths = [
+        os.path.join(run, name) for name in (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE, PAGE_FILE)
+    ]
     if not has_work(outputs.storage, run):
         if outputs.storage.is_file(os.path.join(run, ENSEMBLE_FILE)):
             raise UsageError(f"{run} holds a cross-validated model. Use another --output.")
@@ -34,7 +43,7 @@ def claim_run(outputs: Outputs, run: str, config_file: str | None = None) -> Non
         return
     # A run that goes on reads its config and weights, edited or not. Finished, it writes nothing.
     if not outputs.storage.is_file(paths[2]):
-        outputs.claim(paths, accept=lambda _: True)
+        outputs.claim(paths, accept=lambda path: path != paths[3])
 
 
 def earlier_config(

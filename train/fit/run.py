@@ -19,6 +19,7 @@ from train.backend.startup import find_backend
 from train.backend.step import Trainer
 from train.config.run_folder import (
     METRICS_FILE,
+    PAGE_FILE,
     WEIGHTS_FILE,
     RunConfig,
     read_config,
@@ -34,13 +35,20 @@ from train.fit.curves import Curves
 from train.fit.diagnosis import near_zero
 from train.fit.loop import Budget, Loop
 from train.fit.monitor import Monitor
+from train.fit.page import mirror_note, page_of
 from train.fit.resume import claim_run, earlier_config
 from train.fit.schedule import Schedule
-from train.fit.validation import KeepMask, expected_seconds, print_scores, read_scores, validate
+from train.fit.validation import (
+    KeepMask,
+    expected_seconds,
+    predictors_to_try,
+    print_scores,
+    read_scores,
+    validate,
+)
 from train.inputs.batches import made_up_batch, sampler_of, samples_of, sent_batches
 from train.inputs.supply import Supply
 from train.model.weights import transferred
-from train.predict.on_device import predictor_on
 from train.score.dice import Scores, dice_of
 from train.sizing.timing import (
     overrun_note,
@@ -89,13 +97,21 @@ def train(
                     devices = _dividing(backend, config.settings)
                     config = _fit(supply, outputs, run, config, devices, spent)
             with explained_if_out_of_memory(FREE_FOR_SAVED_RUN):
-                predictor = predictor_on(backend, [config], [read_weights(storage, run)])
-                deadline = validation_deadline(config)
-                scores = validate(supply, config, predictor, keep_mask, lambda: spent() > deadline)
+                weights, deadline = read_weights(storage, run), validation_deadline(config)
+                predictors = predictors_to_try(
+                    backend, config, weights, len(supply.held_out_shapes)
+                )
+                found = validate(supply, config, predictors, keep_mask, lambda: spent() > deadline)
+            scores, config = found.scores, replace(config, validated=found.validated)
+            write_config(outputs, run, config)
+            page = page_of(config, found, Checkpoints(storage, run))
+            outputs.write(os.path.join(run, PAGE_FILE), page)
             outputs.write(os.path.join(run, METRICS_FILE), json_text(scores))
+            if note := mirror_note(config):
+                print(note)
             if note := overrun_note(config.settings, spent()):
                 print(note)
-    print_scores(scores, run)
+    print_scores(scores, storage, run)
     return scores
 
 
@@ -133,9 +149,8 @@ def _fit(
     if last is None:
         seconds = step_seconds(trainer, rehearsed, backend.device)
         shapes = supply.held_out_shapes if settings.validate_cases != 0 else []
-        scoring = expected_seconds(
-            shapes, predictor_on(backend, [config], [trainer.weights()]), backend
-        )
+        predictors = predictors_to_try(backend, config, trainer.weights(), len(shapes))
+        scoring = expected_seconds(shapes, predictors, backend)
         settings, budget, expected = _by_the_clock(settings, budget.clock, seconds, scoring, first)
     else:
         trainer.rehearse(rehearsed)
@@ -151,7 +166,7 @@ def _fit(
     board = Board(storage, run)
     monitor, curves = (
         Monitor(supply, config, backend, board),
-        Curves(board, settings, pool.turnover),
+        Curves(board, settings, pool.turnover, position.losses),
     )
     with closing(sent_batches(samples, settings.batch_size, backend)) as batches:
         Loop(

@@ -4,7 +4,9 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,20 +14,23 @@ from msgspec.structs import replace
 from prep.ahead import ahead, read_ahead
 from prep.console import progress_bar
 from prep.findings import counted
+from prep.pictures import telling_point
 from prep.records.record import Record
 from prep.scans.grid import Box, Shape
 from prep.scans.write import nifti_bytes, nifti_image
 from prep.storage import Storage, read_json
 from prep.voxels.preprocess import row_major
-from prep.voxels.restore import Restored
 from train.backend.blend import Blender
 from train.backend.interface import Backend
-from train.config.run_folder import METRICS_FILE, RunConfig
-from train.config.targets import UNLABELLED
+from train.config.run_folder import METRICS_FILE, PAGE_FILE, RunConfig, Validated
+from train.config.targets import UNLABELLED, Targets
 from train.fit.diagnosis import near_zero, ruled_out
 from train.inputs.supply import Supply
 from train.predict.clean_up import cleaned, rules_of
-from train.predict.predictor import Predictor
+from train.predict.doubt import mean_of
+from train.predict.on_device import predictor_on
+from train.predict.picture import picture_of
+from train.predict.predictor import Prediction, Predictor
 from train.predict.region import usual_view
 from train.predict.windows import window_count
 from train.score.dice import (
@@ -42,57 +47,136 @@ from train.sizing.timing import seconds_of
 # Reading a record, blending, resampling and counting, for each voxel of each channel and class.
 _SECONDS_PER_VALUE = 2e-8
 _SLIVER = 0.01
+# So many cases are predicted both with mirrored copies and without. Fewer than the second number
+# tell too little.
+_TRIED, _FEWEST_TO_TELL = 24, 8
+# A case is drawn if it is among so many of the worst until then, so the first ones all are.
+_PICTURED = 60
 # Takes a case's id, and its predicted mask as a NIfTI file in RAS order.
 KeepMask = Callable[[str, bytes], None]
+
+
+class Validation(NamedTuple):
+    """`pictures` has a JPEG of some of the cases, by id: the worst, and the first."""
+
+    scores: Scores
+    validated: Validated
+    pictures: dict[str, bytes]
+
+
+class _Compared(NamedTuple):
+    scores: CaseScores
+    confusion: np.ndarray
+    is_cut: bool
+    certainty: float | None
+    mask: bytes
+    picture: bytes
+
+
+def predictors_to_try(
+    backend: Backend, config: RunConfig, weights: Mapping[str, np.ndarray], held_out: int
+) -> list[Predictor]:
+    """With mirrored copies; then without, if enough cases will be scored to tell the two apart."""
+    config, most = replace(config, validated=Validated()), config.settings.validate_cases
+    compares = config.settings.mirror_axes and min(held_out, most or held_out) >= _FEWEST_TO_TELL
+    return [
+        predictor_on(backend, [config], [weights], mirror=mirror)
+        for mirror in ((True, False) if compares else (True,))
+    ]
 
 
 def validate(
     supply: Supply,
     config: RunConfig,
-    predictor: Predictor,
+    predictors: Sequence[Predictor],
     keep_mask: KeepMask | None,
     is_late: Callable[[], bool],
-) -> Scores:
-    """No case after the first is begun once `is_late`."""
+) -> Validation:
+    """No case after the first is begun once `is_late`. The first cases go through each of
+    `predictors_to_try`, and all are scored with the one that those favour.
+    """
     targets, held_out, rules = config.targets, len(supply.held_out_shapes), rules_of([config])
     most = config.settings.validate_cases
     count = held_out if most is None else min(most, held_out)
+    cases: list[_Compared] = []
+    lowest: list[float] = []
 
-    def predictions() -> Iterator[tuple[Record, Restored]]:
-        for record in read_ahead(itertools.islice(supply.held_out(), count)):
-            yield (
-                record,
-                predictor.predict(record.image, record.source_grid, record.crop, record.covariates),
-            )
+    def predictions(
+        records: Iterable[Record], used: Sequence[Predictor]
+    ) -> Iterator[tuple[Record, list[Prediction]]]:
+        for record in records:
+            given = record.image, record.source_grid, record.crop, record.covariates
+            yield record, [one.predict(*given) for one in used]
             if is_late():
                 return
 
-    def compared(prediction: tuple[Record, Restored]) -> tuple[CaseScores, np.ndarray, bool]:
-        record, found = prediction
-        classes = cleaned(found.classes, targets.values, rules, record.source_grid.voxel_ml)
+    def compared(record: Record, found: Prediction) -> _Compared:
+        grid, mask, picture = record.source_grid, b"", b""
+        classes = cleaned(found.classes, targets.values, rules, grid.voxel_ml)
         if keep_mask:
-            image = nifti_image(targets.values_of(classes), record.source_grid.affine)
-            keep_mask(record.case_id, nifti_bytes(image))
-        truth = truth_of(record, targets)
-        confusion = confusion_matrix(truth, row_major(classes), len(targets.labels))
+            mask = nifti_bytes(nifti_image(targets.values_of(classes), grid.affine))
+        truth, classes = truth_of(record, targets), row_major(classes)
+        confusion = confusion_matrix(truth, classes, len(targets.labels))
         is_cut = found.box != record.crop and _lies_outside(truth, record.crop, found.box)
         unknown = targets.unknown_in(record.unlabelled_classes)
-        return score_case(record.case_id, confusion, targets, unknown), confusion, is_cut
+        scores = score_case(record.case_id, confusion, targets, unknown)
+        if (dice := scores.mean_dice) is not None and (
+            len(lowest) < _PICTURED or dice < lowest[-1]
+        ):
+            lowest[:] = sorted([*lowest, dice])[:_PICTURED]
+            point = _telling(truth, classes, scores, targets)
+            picture = picture_of(
+                record.image, grid, record.crop, (truth, classes), targets.values, point
+            )
+        return _Compared(scores, confusion, is_cut, mean_of(found.doubt.certainty), mask, picture)
 
-    cases, outside, total = [], 0, np.zeros((len(targets.labels),) * 2, np.int64)
-    if count:
+    def scored(records: Iterable[Record], used: Sequence[Predictor]) -> Iterator[list[_Compared]]:
         # While the network has one scan, a thread reads the next and another scores the last.
-        with progress_bar("Validating", count) as bar:
-            for case, confusion, is_cut in ahead(compared, predictions()):
-                cases.append(case)
-                total, outside = total + confusion, outside + is_cut
-                bar.update()
+        for row in ahead(
+            lambda one: [compared(one[0], found) for found in one[1]], predictions(records, used)
+        ):
+            bar.update()
+            yield row
+
+    def keep(one: _Compared) -> None:
+        if keep_mask:
+            keep_mask(one.scores.case, one.mask)
+        cases.append(one._replace(mask=b""))
+
+    validated, records = Validated(), read_ahead(itertools.islice(supply.held_out(), count))
+    bar: Any = progress_bar("Validating", count) if count else nullcontext()
+    with bar:
+        tried = list(scored(itertools.islice(records, _TRIED), predictors))
+        if len(predictors) > 1 and len(tried) >= _FEWEST_TO_TELL:
+            mirrored, plain = (
+                summarise([one.scores for one in side], targets, held_out).mean_dice or 0
+                for side in zip(*tried, strict=True)
+            )
+            validated = Validated(round(mirrored - plain, 4))
+        chosen = 0 if validated.mirroring_pays else 1
+        for row in tried:
+            keep(row[chosen])
+        for (one,) in scored(() if is_late() else records, [predictors[chosen]]):
+            keep(one)
     if len(cases) < count:
         print("The time ran out while scoring. --validate-cases sets the number of cases.")
-    scores = summarise(cases, targets, held_out)
+    sure = [one.certainty for one in cases if one.certainty is not None]
+    if len(sure) >= _FEWEST_TO_TELL:
+        validated = replace(validated, low_certainty=round(float(np.quantile(sure, 0.1)), 3))
+    scores = summarise([one.scores for one in cases], targets, held_out)
+    total = sum((one.confusion for one in cases), np.zeros((len(targets.labels),) * 2, np.int64))
     warnings = near_zero(config, [one.mean_dice for one in scores.structures], total)
-    warnings += [ruled_out(outside, len(cases))] if outside else []
-    return replace(scores, warnings=tuple(warnings))
+    if outside := sum(one.is_cut for one in cases):
+        warnings.append(ruled_out(outside, len(cases)))
+    pictures = {one.scores.case: one.picture for one in cases if one.picture}
+    return Validation(replace(scores, warnings=tuple(warnings)), validated, pictures)
+
+
+def _telling(truth: np.ndarray, classes: np.ndarray, scores: CaseScores, targets: Targets) -> Shape:
+    """Where the case's worst label goes wrong."""
+    known = {value: dice for value, dice in scores.dice.items() if dice is not None}
+    worst = targets.values.index(min(known, key=known.__getitem__))
+    return telling_point(truth == worst, classes == worst)
 
 
 def _lies_outside(truth: np.ndarray, crop: Box, box: Box) -> bool:
@@ -105,9 +189,16 @@ def _lies_outside(truth: np.ndarray, crop: Box, box: Box) -> bool:
 
 
 def expected_seconds(
-    shapes: Sequence[Shape], predictor: Predictor, backend: Backend
+    shapes: Sequence[Shape], predictors: Sequence[Predictor], backend: Backend
 ) -> list[float]:
     """For each case in the order of validation, from the time of one batch of windows."""
+    seconds = np.array(_seconds(shapes, predictors[0], backend))
+    for other in predictors[1:]:
+        seconds[:_TRIED] += _seconds(shapes[:_TRIED], other, backend)
+    return seconds.tolist()
+
+
+def _seconds(shapes: Sequence[Shape], predictor: Predictor, backend: Backend) -> list[float]:
     if not shapes:
         return []
     ((_, patch, size, (network,)),) = predictor.groups
@@ -138,7 +229,9 @@ def read_scores(storage: Storage, run: str) -> Scores:
     return read_json(storage, os.path.join(run, METRICS_FILE), Scores)
 
 
-def print_scores(scores: Scores, run: str) -> None:
+def print_scores(scores: Scores, storage: Storage, run: str) -> None:
+    # The first release wrote no page.
+    shown = PAGE_FILE if storage.is_file(os.path.join(run, PAGE_FILE)) else METRICS_FILE
     if not scores.cases:
         why = "--validate-cases is 0" if scores.held_out else "no case is held out"
         print(f"Nothing was scored: {why}. The model is in {run}.")
@@ -147,7 +240,7 @@ def print_scores(scores: Scores, run: str) -> None:
         print(f"  {mean.name}: {dice_text(mean.mean_dice)} over {counted(mean.count, 'case')}")
     print(
         f"Mean Dice {dice_text(scores.mean_dice)} on {len(scores.cases):,} of "
-        f"{counted(scores.held_out, 'held-out case')}. See {os.path.join(run, METRICS_FILE)}",
+        f"{counted(scores.held_out, 'held-out case')}. See {os.path.join(run, shown)}",
         flush=True,
     )
     for warning in scores.warnings:

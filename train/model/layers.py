@@ -8,10 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from train.model.wiring import EPSILON, SLOPE
+
 Tensor = Any
 _SPACE = (1, 2, 3)
-EPSILON = 1e-5
-SLOPE = 0.01
 
 
 @keras.saving.register_keras_serializable("voxshard")

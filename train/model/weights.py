@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from prep.findings import UsageError, sizes_text
 from prep.plan import Network
 from train.config.covariates import width_of
-from train.config.run_folder import RunConfig
+from train.config.run_folder import RunConfig, check_weights
 from train.config.settings import Stretch
-from train.model.unet import CONDITION, image_layers, unet
+from train.model.unet import unet
+from train.model.wiring import CONDITION, image_layers
 
 _HEAD = "head/"
 
@@ -60,16 +60,6 @@ def set_weights(model: keras.Model, weights: Mapping[str, np.ndarray]) -> None:
     check_weights({name: tuple(one.shape) for name, one in variables.items()}, weights)
     for name, variable in variables.items():
         variable.assign(weights[name])
-
-
-def check_weights(shapes: Mapping[str, tuple[int, ...]], weights: Mapping[str, np.ndarray]) -> None:
-    for name, shape in shapes.items():
-        if name not in weights or weights[name].shape != shape:
-            found = sizes_text(weights[name].shape) if name in weights else "absent"
-            raise UsageError(
-                f"the weights do not fit config.json: {name} is {found}, and the network needs "
-                f"{sizes_text(shape)}. Take both files from one run."
-            )
 
 
 def transferred(

@@ -1,8 +1,9 @@
-"""Opens what `--model` names, runs or cross-validated folders, as one model."""
+"""Opens what `--model` names, runs, cross-validated folders or exports, as one model."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated
 
 import msgspec
@@ -13,11 +14,20 @@ from prep.findings import Finding, UsageError, first_few
 from prep.plan import Plan, StrictStruct
 from prep.storage import Path, Storage, check_version, read_json
 from train.config.covariates import Row, columns_of, covariate_warnings
-from train.config.run_folder import FORMAT_VERSION, RunConfig, read_config, read_weights
+from train.config.run_folder import (
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    RunConfig,
+    read_config,
+    read_weights,
+)
 from train.config.targets import Targets
 from train.predict.clean_up import Rule, rules_of
 
 ENSEMBLE_FILE = "ensemble.json"
+# In an export: a folder with such a file, and its runs.
+EXPORTED_FOLDER = "predictor"
+CARD_FILE = "model-card.md"
 BEFORE_CLEAN_UP_FILE = "validation/metrics-before-clean-up.json"
 _FolderName = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\Z")]
 
@@ -36,6 +46,8 @@ class Ensemble:
     configs: tuple[RunConfig, ...]
     weights: tuple[dict[str, np.ndarray], ...]
     clean_up: dict[int, Rule]
+    # Whether every model that was named is an export.
+    is_export: bool = False
 
     @property
     def plan(self) -> Plan:
@@ -50,7 +62,7 @@ class Ensemble:
         found = (one for config in self.configs for one in covariate_warnings(config.encoding, row))
         return list(dict.fromkeys(found))
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """Changes with anything that could change a mask."""
         digest = xxhash.xxh3_128(msgspec.json.encode([self.configs, self.clean_up]))
@@ -68,7 +80,8 @@ def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = T
     if not models:
         raise UsageError("no model is given. Name the output of python -m train.")
     runs, singles, rules = [], [], []
-    for model in models:
+    folders = [_folder_of(storage, model) for model in models]
+    for model in folders:
         path = os.path.join(model, ENSEMBLE_FILE)
         if storage.is_file(path):
             check_version(storage, path, FORMAT_VERSION)
@@ -94,7 +107,22 @@ def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = T
             f"{models[0]} cleans up {first_few(unknown)}, which is no label. Undo that edit."
         )
     weights = tuple(read_weights(storage, run) for run in runs)
-    return Ensemble(tuple(runs), tuple(configs), weights, rules[0])
+    return Ensemble(tuple(runs), tuple(configs), weights, rules[0], set(folders).isdisjoint(models))
+
+
+def _folder_of(storage: Storage, model: str) -> str:
+    """Of an export, the part that predicts."""
+    inner = os.path.join(model, EXPORTED_FOLDER)
+    if any(storage.is_file(os.path.join(model, name)) for name in (CONFIG_FILE, ENSEMBLE_FILE)):
+        return model
+    if storage.is_file(os.path.join(inner, ENSEMBLE_FILE)):
+        return inner
+    if storage.is_file(os.path.join(model, CARD_FILE)):
+        raise UsageError(
+            f"{model} is an export with no folder {EXPORTED_FOLDER}, as the first release wrote "
+            "them, so it cannot predict by itself. Export its run again, or give that run."
+        )
+    return model
 
 
 def _require_alike(first_run: str, first: RunConfig, run: str, config: RunConfig) -> None:

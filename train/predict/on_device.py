@@ -8,14 +8,18 @@ from functools import partial
 import numpy as np
 
 from prep.scans.grid import as_shape
-from prep.voxels.restore import Restored, background, linear_neighbours
+from prep.voxels.restore import Neighbours, Restored, background, linear_neighbours
 from train.backend.blend import Blender, Placement
 from train.backend.forward import Forward
 from train.backend.interface import Backend, Tensor
 from train.backend.memory import is_out_of_memory
 from train.config.run_folder import RunConfig
-from train.predict.predictor import Predictor, Task, View, head_comes_last
-from train.predict.windows import in_batches, padded, spans
+from train.predict.doubt import sampling_step
+from train.predict.predictor import Predictor, head_comes_last
+from train.predict.task import Task, View
+from train.predict.windows import in_batches, padded, placed_windows, spans
+
+_SAMPLED_VALUES = 1 << 24
 
 
 def predictor_on(
@@ -64,14 +68,18 @@ def predict_on_device(blender: Blender, task: Task) -> Restored:
         blender.blend(_answers(blender, view, task), shape, side_by_side=task.side_by_side)
         for view in task.views
     ]
-    # A linear function is known by what it does to zero and to each channel alone.
-    (bias,) = task.scores_of(np.zeros((1, task.channels), np.float32))
-    matrix = task.scores_of(np.eye(task.channels, dtype=np.float32)) - bias
+    matrix, bias = task.linear_form
     matrix = matrix if task.side_by_side else np.tile(matrix, (len(volumes), 1))
     axes = list(map(linear_neighbours, task.views[0].weights))
     classes, shares = blender.classes(
         volumes, shape, axes, matrix, bias, probabilities=bool(task.probabilities)
     )
+    if task.doubt:
+        step = sampling_step(classes.shape, _SAMPLED_VALUES // len(bias))
+        fewer = [Neighbours(*(line[::step] for line in axis)) for axis in axes]
+        sampled = blender.classes(volumes, shape, fewer, matrix, bias, probabilities=True)[1]
+        assert sampled is not None
+        task.doubt.add_probabilities(sampled.reshape(-1, len(bias)))
     restored = background(task.grid, task.box, task.probabilities)
     restored.classes[task.box] = classes
     if restored.probabilities is not None:
@@ -98,6 +106,15 @@ def _answers(
         return Placement(indices, weights)
 
     voxels = (image[tuple(place for place, _ in window)] for window in windows)
+    placed, waiting = placed_windows(view.image.shape[:3], group.patch, 0), None
     for number, batch in enumerate(blender.send(in_batches(voxels, size))):
-        answers = [network(batch, task.covariates) for network in group.networks]
+        copies = [list[Tensor]() for _ in group.networks]
+        pairs = zip(group.networks, copies, strict=True)
+        answers = [network(batch, task.covariates, own) for network, own in pairs]
         yield answers, [placement(number * size + n) for n in range(size)]
+        # A batch late, so that the device has work while the samples are fetched.
+        if waiting:
+            task.compare(view, *waiting)
+        waiting = copies, placed[number * size : (number + 1) * size]
+    if waiting:
+        task.compare(view, *waiting)

@@ -1,41 +1,33 @@
-"""The folder that `predict` writes, and how a rerun knows its finished masks.
+"""The folder that `predict` writes, and how a rerun knows its finished cases.
 
-Each file's header says which model, settings and scan it came from, so a mask and the proof that it
-is finished appear in one rename.
+Each file's receipt says which model, settings and scan it came from. A NIfTI mask says so in its
+header too, which outlasts a copy that leaves out hidden files.
 """
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import nibabel
-import numpy as np
 import xxhash
 
-from prep.findings import BadCase, Finding, UsageError
-from prep.outputs.receipts import digest_at
+from prep.findings import BadCase, UsageError
+from prep.outputs.receipts import RECEIPTS_FOLDER, digest_at
 from prep.outputs.rule import Outputs
-from prep.report.text import csv_text, findings_csv
 from prep.scans import files
 from prep.scans.formats import open_scan
 from prep.scans.streams import inflated
 from prep.scans.write import mask_file_name, nifti_bytes
 from prep.sources.case import Case
-from prep.structures.masks import read_mask
-from train.config.targets import Targets
+from train.predict.formats import ENDINGS, NIFTI
+from train.predict.outcome import Outcome
 
-VOLUMES_FILE, REJECTED_FILE, PROBABILITIES_FOLDER = "volumes.csv", "rejected.csv", "probabilities"
+PROBABILITIES_FOLDER = "probabilities"
 _MARK = "voxshard "
-Volumes = dict[int, float]
-
-
-def volumes_ml(classes: np.ndarray, values: Sequence[int], voxel_ml: float) -> Volumes:
-    flat, counts = classes.ravel("K"), np.zeros(len(values))
-    for part in np.array_split(flat, flat.size // 2**20 + 1):
-        counts += np.bincount(part[part != 0], minlength=len(values))
-    return dict(zip(values, (counts * voxel_ml).tolist(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -45,37 +37,44 @@ class MaskFolder:
     outputs: Outputs
     folder: str
     recipe: str
-    probabilities: bool
+    probabilities: bool = False
+    formats: tuple[str, ...] = (NIFTI,)
+
+    def masks(self, case: Case) -> list[str]:
+        """One for each format."""
+        return [
+            os.path.join(self.folder, mask_file_name(case.id, ENDINGS[n])) for n in self.formats
+        ]
 
     def paths(self, case: Case) -> list[str]:
-        """The mask's, then that of the probabilities if they are wanted."""
-        folders = ["", PROBABILITIES_FOLDER] if self.probabilities else [""]
-        return [os.path.join(self.folder, one, mask_file_name(case.id)) for one in folders]
+        """The masks', then that of the probabilities if they are wanted."""
+        shares = os.path.join(self.folder, PROBABILITIES_FOLDER, mask_file_name(case.id))
+        return [*self.masks(case), *[shares] * self.probabilities]
 
-    def claim(self, cases: Sequence[Case], inputs: Iterable[str], *tables: str) -> set[str]:
-        """Gives the ids of the cases whose masks the user has corrected, which are to be kept.
+    def claim(self, cases: Sequence[Case], inputs: Iterable[str], *tables: str) -> dict[str, str]:
+        """Gives, by id, the path of a mask that the user has corrected, which is to be kept.
 
-        Such a mask is in the way only if another model or scan would have it written anew.
+        Such a mask is in the way only if another model or scan would have it written anew, or if
+        the case lacks another of its files.
         """
         paths = [(path, case) for case in cases for path in self.paths(case)]
         if twice := [path for path, count in Counter(p for p, _ in paths).items() if count > 1]:
             raise UsageError(f"two cases would both be written to {twice[0]}. Rename one.")
-        case_at, corrected = dict(paths), set()
+        case_at, corrected = dict(paths), dict[str, str]()
 
         def accept(path: str) -> bool:
-            case, receipt = case_at.get(path), self.outputs.receipt(path)
-            if case is None or self.outputs.overwrite or not os.path.isfile(path):
-                return False
-            # An editor may keep the stamp or drop it.
-            made_from = receipt.made_from if receipt else _stamp_in(path)
-            if not made_from.startswith(_MARK):
+            case = case_at.get(path)
+            if case is None or self.outputs.overwrite or not self._made_from(path):
                 return False
             if _is_damaged(path):
                 return True
-            (mask, *others), stamp = self.paths(case), self.stamp(case)
-            if path == mask and made_from == stamp and self._are_current(others, stamp):
-                corrected.add(case.id)
-            return path == mask and case.id in corrected
+            stamp, own = self.stamp(case), self.paths(case)
+            is_kept = path in self.masks(case) and all(
+                self._made_from(one) == stamp and not _is_damaged(one) for one in own
+            )
+            if is_kept:
+                corrected.setdefault(case.id, path)
+            return is_kept
 
         named = [os.path.join(self.folder, name) for name in tables]
         self.outputs.claim([*case_at, *named], inputs, accept=accept)
@@ -89,52 +88,66 @@ class MaskFolder:
                 digest.update(bytes.fromhex(digest_at(storage, path) or ""))
         return _MARK + digest.hexdigest()
 
-    def is_finished(self, case: Case, stamp: str) -> bool:
-        return self._are_current(self.paths(case), stamp)
+    def finished(self, case: Case, stamp: str) -> Outcome | None:
+        """What was noted of the case, if all its files are there as they were written."""
+        if all(self._is_current(path, stamp) for path in self.paths(case)):
+            with suppress(FileNotFoundError, msgspec.DecodeError):
+                content = self.outputs.storage.read(os.path.join(self.folder, _note_name(case.id)))
+                noted, outcome = msgspec.msgpack.decode(content, type=tuple[str, Outcome])
+                return outcome if noted == stamp else None
+        return None
 
-    def _are_current(self, paths: Sequence[str], stamp: str) -> bool:
-        return all(_stamp_in(path) == stamp and self.outputs.owns(path) for path in paths)
-
-    def volumes(self, case: Case) -> Volumes:
-        """Of the mask as it lies in the folder."""
-        scan = open_scan(self.paths(case)[0])
-        mask = read_mask(scan.read()[..., 0], None, scan.path)
-        return volumes_ml(mask.classes, mask.values, scan.grid.voxel_ml)
-
-    def write(self, case: Case, stamp: str, images: Sequence[nibabel.Nifti1Image]) -> None:
-        for path, image in reversed(list(zip(self.paths(case), images, strict=True))):
-            header: Any = image.header
-            header["descrip"] = stamp
-            self.outputs.write(path, nifti_bytes(image), made_from=stamp)
-
-    def write_tables(
-        self, volumes: Mapping[str, Volumes], targets: Targets, findings: Sequence[Finding]
+    def write(
+        self, case: Case, stamp: str, contents: Sequence[bytes | nibabel.Nifti1Image]
     ) -> None:
-        structures = [(one.value, one.name, {one.value}) for one in targets.labels[1:]]
-        regions = [(None, name, set(values)) for name, values in targets.regions.items()]
-        labels = [one[1:] for one in structures]
-        rows = [
-            (case, value, name, float(f"{sum(found.get(one, 0) for one in values):.7g}"))
-            for case, found in sorted(volumes.items())
-            for value, name, values in (*structures, *(r for r in regions if r[1:] not in labels))
-        ]
+        """One for each of `paths`."""
+        for path, content in reversed(list(zip(self.paths(case), contents, strict=True))):
+            if not isinstance(content, bytes):
+                header: Any = content.header
+                header["descrip"] = stamp
+                content = nifti_bytes(content)
+            self.outputs.write(path, content, made_from=stamp)
+
+    def note(self, outcome: Outcome, stamp: str, picture: bytes) -> None:
+        """After `write`: with it, the case is finished."""
         for name, content in (
-            (VOLUMES_FILE, csv_text([("case", "label", "name", "volume_ml"), *rows])),
-            (REJECTED_FILE, findings_csv(one for one in findings if one.rejects)),
+            (picture_name(outcome.case), picture),
+            (_note_name(outcome.case), msgspec.msgpack.encode((stamp, outcome))),
         ):
-            self.outputs.write(os.path.join(self.folder, name), content)
+            self.outputs.storage.write(os.path.join(self.folder, name), content, durable=False)
+
+    def _is_current(self, path: str, stamp: str) -> bool:
+        """A kill between a receipt and its file leaves the file before it, and the old note."""
+        return self._made_from(path) == stamp and self.outputs.owns(path)
+
+    def _made_from(self, path: str) -> str:
+        """Empty unless `predict` wrote that file. An editor may keep its stamp or drop it."""
+        if not os.path.isfile(path):
+            return ""
+        receipt = self.outputs.receipt(path)
+        stamp = receipt.made_from if receipt else _stamp_in(path)
+        return stamp if stamp.startswith(_MARK) else ""
+
+
+def picture_name(case: str) -> str:
+    """Within the folder."""
+    return f"{_note_name(case)}.jpg"
+
+
+def _note_name(case: str) -> str:
+    return f"{RECEIPTS_FOLDER}/case-{xxhash.xxh3_128_hexdigest(case.encode())}"
 
 
 def _stamp_in(path: str) -> str:
     try:
-        header: Any = open_scan(path).nifti_header
+        header: Any = open_scan(path).nifti_header if path.endswith(ENDINGS[NIFTI]) else None
     except BadCase:
         return ""
-    return header["descrip"].item().decode(errors="replace")
+    return header["descrip"].item().decode(errors="replace") if header else ""
 
 
 def _is_damaged(path: str) -> bool:
-    """Whether it is an archive that is cut short or broken, and so holds no correction."""
+    """Whether it is empty or a broken archive, and so holds no correction."""
     try:
         with inflated(path) as file:
             while file.read(1 << 22):

@@ -22,12 +22,12 @@ from prep.storage import Path
 from prep.survey.intensities import intensities_of
 from prep.voxels.preprocess import check_channels, preprocess
 from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memory
-from train.backend.startup import find_backend
 from train.backend.storage import model_storage
 from train.config.covariates import require_columns
 from train.config.settings import PRECISIONS
 from train.predict.clean_up import cleaned
 from train.predict.ensemble import Ensemble, model_paths, open_ensemble
+from train.predict.runtime import Running, start_predictor
 
 
 class Input(NamedTuple):
@@ -77,19 +77,9 @@ class Segmenter:
         if precision not in PRECISIONS:
             raise UsageError(f"precision is {precision!r}. Use one of {', '.join(PRECISIONS)}.")
         self._ensemble = open_ensemble(model_storage(), model_paths(model), clean_up=clean_up)
-        backend, ensemble = find_backend(), self._ensemble
-        from train.predict.on_device import predictor_on
-
+        running = Running(None, mirror, clean_up, precision, whole_scan)
         with explained_if_out_of_memory(LOWER_FOR_PREDICTION):
-            self._predictor = predictor_on(
-                backend,
-                ensemble.configs,
-                ensemble.weights,
-                mirror=mirror,
-                precision=precision,
-                whole_scan=whole_scan,
-                clean_up=clean_up,
-            )
+            self._predictor = start_predictor(self._ensemble, running, for_command=False)
 
     @property
     def labels(self) -> dict[int, str]:

@@ -4,10 +4,13 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from prep.scans.grid import Shape
+from prep.planning.network import total_stride
+from prep.scans.grid import Shape, as_shape
+from train.config.run_folder import RunConfig
 from train.inputs.volumes import even_padding
 
 Answers = Callable[[Iterable[np.ndarray]], Iterable[np.ndarray]]
@@ -15,8 +18,44 @@ Answers = Callable[[Iterable[np.ndarray]], Iterable[np.ndarray]]
 Span = tuple[slice, np.ndarray]
 
 
+class Placed(NamedTuple):
+    """The part of a scan that a window shows, and each axis's weights, which are 0 on padding."""
+
+    box: tuple[slice, ...]
+    weights: tuple[np.ndarray, ...]
+
+
 def window_count(shape: Sequence[int], patch: Shape) -> int:
     return math.prod(len(_starts(size, width)) for size, width in zip(shape, patch, strict=True))
+
+
+def window_for(shape: Sequence[int], config: RunConfig) -> Shape:
+    """The patch, or one larger window if that holds the whole of a scan that the patch does not.
+
+    An axis has only one larger size, so that few programs are compiled.
+    """
+    patch, stride = np.array(config.settings.patch), total_stride(config.settings.network)
+    larger = (patch * (1 + config.settings.window_growth) // stride * stride).astype(int)
+    window = np.where(np.greater(shape, patch), larger, patch)
+    return as_shape(window if (window >= shape).all() else patch)
+
+
+def placed_windows(shape: Sequence[int], patch: Shape, axis: int) -> list[Placed]:
+    """In the order in which `slide` asks for them."""
+    lines = []
+    for size, width, (before, after) in zip(shape, patch, even_padding(shape, patch), strict=True):
+        inside = np.pad(np.ones(size, np.float32), (before, after))
+        lines.append(
+            [
+                (slice(max(0, place.start - before), place.stop - before), weight * inside[place])
+                for place, weight in spans(len(inside), width)
+            ]
+        )
+    order = [axis, *(other for other in range(3) if other != axis)]
+    return [
+        Placed(*zip(*(one[order.index(a)] for a in range(3)), strict=True))
+        for one in itertools.product(*(lines[a] for a in order))
+    ]
 
 
 def sliding_axis(shape: Sequence[int], patch: Shape) -> int:

@@ -23,6 +23,10 @@ class CaseScores(msgspec.Struct, frozen=True):
     dice: dict[int, float | None]
     region_dice: dict[str, float | None] = {}
 
+    @property
+    def mean_dice(self) -> float | None:
+        return _mean("", list((self.region_dice or self.dice).values())).mean_dice
+
 
 class Mean(msgspec.Struct, frozen=True):
     """`count` is the number of cases that had a score."""

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prep.audit.usual import range_of
 from prep.records.record import Record
 from prep.scans.grid import Shape, Spacing, as_spacing, bounding_box
 from prep.voxels.locations import locate
 from prep.voxels.resample import coarse_axis, linear_weights, through
 from prep.voxels.rescale import Scale
-from train.config.run_folder import LabelFacts, Surveyed
+from train.config.run_folder import LabelFacts, Place, Surveyed
 from train.config.targets import UNLABELLED, Targets
 
 # As many cases as hold these voxels are read, within these bounds.
@@ -33,6 +34,9 @@ _SPECK_VOXELS, _SPECK_SHARE = 10, 0.02
 _CASES_FOR_ORGAN, _CASES_FOR_ANY, _ORGAN_VOLUME_RATIO, _ONE_PIECE_SHARE = 8, 32, 4, 0.9
 # The share of cases that makes a rule, and how far from a box's middle is near, in its own widths.
 _STEADY, _NEAR = 0.85, 0.75
+# Beyond the middle of the masks, so much is still usual: in the logarithm of a volume, and in the
+# share of the scan on each axis.
+_LEAST_MARGINS = (0.4, 0.1, 0.1, 0.1)
 
 
 class Found(NamedTuple):
@@ -43,6 +47,8 @@ class Found(NamedTuple):
     # In voxels: its centre from left to right, and about its first and its last corner.
     x: float
     corners: np.ndarray
+    # From 0 to 1 across the scan.
+    centre: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -115,10 +121,22 @@ class Anatomy:
 
     def summary(self, spacing_mm: Spacing) -> Surveyed:
         labels = {
-            value: LabelFacts(len(self.found[value]), round(ceiling, 3))
+            value: LabelFacts(len(self.found[value]), round(ceiling, 3), *self._usual(value))
             for value, ceiling in sorted(self.ceilings(spacing_mm).items())
         }
         return Surveyed(self.cases, self.region_mm, labels)
+
+    def _usual(self, value: int) -> tuple[tuple[float, float] | None, tuple[Place, Place] | None]:
+        """The bounds of a label's volume and of its centre."""
+        cases, voxel_ml = self.found[value].values(), math.prod(self.stored_mm) / 1000
+        table = np.array([(math.log(one.voxels * voxel_ml), *one.centre) for one in cases])
+        ranges = [found for found in map(range_of, table.T) if found]
+        if not ranges:
+            return None, None
+        margins = np.maximum([one.width for one in ranges], _LEAST_MARGINS)
+        low, high = np.array([(one.low, one.high) for one in ranges]).T + [[-1], [1]] * margins
+        least, most = (float(f"{math.exp(one[0]):.3g}") for one in (low, high))
+        return (least, most), (as_spacing(low[1:].round(3)), as_spacing(high[1:].round(3)))
 
 
 def cases_to_survey(shapes: Sequence[Shape]) -> int:
@@ -155,6 +173,7 @@ def survey(records: Iterable[Record], targets: Targets, stored_mm: Spacing) -> A
                 pieces,
                 places[:, 0].mean(),
                 np.percentile(places, [0, 100], axis=0),
+                (places.mean(axis=0) + 0.5) / label.shape,
             )
             intensities[value].append(record.image[tuple(places.T)])
             if len(blocks[value]) < most_blocks:

@@ -41,6 +41,8 @@ _STEPS_FOR_STRONG = 2_000
 _STEPS_FOR_ALL_MIRRORS = 10_000
 _SHORT_RUN_FOREGROUND_SHARE = 2 / 3
 _ON_REGION_SHARE = 0.9
+# A window may be so much larger than the patch on each axis, if it then holds a whole scan.
+_WINDOW_GROWTH = 0.25
 # About the share of patches that must hold the rarest label, for each to have a Dice of its own.
 _HELD_FOR_OWN_DICE = 0.5
 
@@ -141,6 +143,7 @@ def _settled(allotted: Allotment, cases: int, pool_mb: int) -> tuple[Settled, li
         lambda axes: ", ".join("xyz"[axis] for axis in sorted(set(axes))) or "none",
     )
     choose("batch_dice", *_batch_dice(allotted), lambda on: "on" if on else "off")
+    choose("window_growth", _WINDOW_GROWTH, "", lambda _: "")
     choices: dict[str, Any] = choose.chosen | {
         "spacing": size.spacing_mm,
         "coarse_spacing": size.coarse_mm or "none",

@@ -17,14 +17,15 @@ from prep.scans.write import mask_file_name, nifti_bytes, nifti_image
 from prep.sources.case import Case, Choice, Labels, ListingOptions, Pick
 from prep.storage import Storage
 from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memory
-from train.backend.startup import start_backend
 from train.backend.storage import model_storage
 from train.config.covariates import require_columns
+from train.evaluate.columns import checked_columns
 from train.evaluate.pairs import Pair, Pairs, Request
 from train.evaluate.run import claim_report, score_and_report
 from train.inputs.data import Data, open_data
 from train.predict.ensemble import Ensemble, open_ensemble
 from train.predict.output import MaskFolder
+from train.predict.runtime import Running, start_predictor
 from train.predict.segmenter import finished_classes
 
 _MASKS_FOLDER = "masks"
@@ -34,8 +35,9 @@ def score_test_set(
     models: Sequence[str],
     path: str,
     output: str,
-    precision: str,
+    running: Running,
     tolerance_mm: float,
+    by: Sequence[str],
     *,
     overwrite: bool,
 ) -> None:
@@ -43,8 +45,9 @@ def score_test_set(
     data, ensemble, local = open_data(path), open_ensemble(model_storage(), models), Storage()
     _check(data, ensemble)
     outputs, targets = Outputs(local, "test", overwrite), ensemble.targets
-    masks = MaskFolder(outputs, os.path.join(output, _MASKS_FOLDER), ensemble.digest, False)
-    claim_report(outputs, output)
+    masks = MaskFolder(outputs, os.path.join(output, _MASKS_FOLDER), ensemble.digest)
+    columns = checked_columns(by, data.manifest.columns, path)
+    claim_report(outputs, output, by=columns)
     masks.claim([Case(id, ()) for id in data.manifest.test], ())
     values = np.array(data.plan.label_values, np.min_scalar_type(max(data.plan.label_values)))
     picks = tuple(Pick(one.value, one.name, (str(one.value),)) for one in targets.stored[1:])
@@ -58,7 +61,14 @@ def score_test_set(
         true = nifti_image(values[record.source_label()], grid.affine)
         local.write(truth, nifti_bytes(true), durable=False)
         choice = Choice(picks, tuple(values[list(record.unlabelled_classes)].tolist()))
-        case = Case(record.case_id, (image,), truth, record.patient, choice=choice)
+        case = Case(
+            record.case_id,
+            (image,),
+            truth,
+            record.patient,
+            covariates=record.covariates,
+            choice=choice,
+        )
         mask = targets.values_of(finished_classes(classes, grid, ensemble))
         masks.write(case, masks.stamp(case), [nifti_image(mask, grid.affine)])
         return Pair(case, (masks.paths(case)[0],))
@@ -68,13 +78,13 @@ def score_test_set(
         tempfile.TemporaryDirectory(prefix="voxshard-") as scratch,
     ):
         with explained_if_out_of_memory(LOWER_FOR_PREDICTION):
-            pairs = list(ahead(written, _predictions(data, ensemble, precision)))
+            pairs = list(ahead(written, _predictions(data, ensemble, running)))
         names = {one.value: one.name for one in targets.stored}
         regions = {name: tuple(own) for name, own in targets.regions.items()}
         labels = Labels(names, regions, targets.ignore_label)
         truth = f"the test set of {path}"
         request = Request(
-            (masks.folder,), truth, output, ListingOptions(), tolerance_mm=tolerance_mm
+            (masks.folder,), truth, output, ListingOptions(), tolerance_mm=tolerance_mm, by=columns
         )
         score_and_report(
             outputs, request, Pairs(sorted(pairs, key=lambda one: one.case.id), labels, [], 0)
@@ -102,20 +112,9 @@ def _check(data: Data, ensemble: Ensemble) -> None:
 
 
 def _predictions(
-    data: Data, ensemble: Ensemble, precision: str
+    data: Data, ensemble: Ensemble, running: Running
 ) -> Iterator[tuple[Record, np.ndarray]]:
-    backend = start_backend()
-    from train.predict.on_device import predictor_on
-
-    predictor = predictor_on(
-        backend,
-        ensemble.configs,
-        ensemble.weights,
-        mirror=True,
-        precision=precision,
-        whole_scan=False,
-        clean_up=True,
-    )
+    predictor = start_predictor(ensemble, running, for_command=True)
     with progress_bar("Predicting", len(data.manifest.test)) as bar:
         for record in read_ahead(data.records(data.manifest.test_shards)):
             found = predictor.predict(

@@ -69,6 +69,7 @@ def open_series(name: str, paths: Sequence[str]) -> Scan:
         tuple(skipped),
         series=images[0].series,
         frame_of_reference=images[0].frame_of_reference,
+        frames=frames,
     )
 
 

@@ -1,0 +1,86 @@
+"""The series that a DICOM result refers to, and what both kinds of result say of themselves."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import highdicom
+from pydicom import uid
+
+from prep.findings import BadCase
+from prep.scans.dicom.file import dicom_errors, read_dicom
+from prep.scans.scan import Scan
+from prep.version import release
+from prep.writers.segments import Segments
+
+UTF_8 = "ISO_IR 192"
+DESCRIPTION = "voxshard: automatic, not approved"
+# A result must have these, and they may be empty. Anonymisers often remove them.
+_MAY_BE_EMPTY = (
+    "PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID",
+    "StudyDate", "StudyTime", "ReferringPhysicianName", "PositionReferenceIndicator",
+)  # fmt: skip
+_NEEDED = (
+    "SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID",
+)  # fmt: skip
+
+# It warns of each value of the source that bends the standard, and quotes it.
+warnings.filterwarnings("ignore", module=r"highdicom\b|prep\.writers\b")
+
+
+def source_headers(scan: Scan) -> dict[str, Any]:
+    """By path, in the order of the slices."""
+    headers = {}
+    for path in dict.fromkeys(frame.path for frame in scan.frames):
+        data = headers[path] = read_dicom(path, pixels=False)
+        with dicom_errors(path):
+            if lacking := [name for name in _NEEDED if not data.get(name)]:
+                raise _unwritable(f"the scan lacks {', '.join(lacking)}", scan)
+    first = next(iter(headers.values()))
+    with dicom_errors(scan.path):
+        first.decode()
+        first.update({name: None for name in _MAY_BE_EMPTY if name not in first})
+    return headers
+
+
+def identity(series_number: int) -> dict[str, Any]:
+    """As highdicom's classes take it. Each result is a series of its own."""
+    return {
+        "series_instance_uid": uid.generate_uid(None),
+        "sop_instance_uid": uid.generate_uid(None),
+        "series_number": series_number,
+        "instance_number": 1,
+        "series_description": DESCRIPTION,
+        "manufacturer": "voxshard",
+        "manufacturer_model_name": "voxshard",
+        "software_versions": release(),
+        "device_serial_number": "none",
+        "specific_character_set": UTF_8,
+    }
+
+
+def algorithm_of(segments: Segments) -> highdicom.AlgorithmIdentificationSequence:
+    family = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
+    return highdicom.AlgorithmIdentificationSequence("voxshard", family, segments.model)
+
+
+@contextmanager
+def refusals_as_bad_case(scan: Scan) -> Iterator[None]:
+    """highdicom checks the source as it copies from it. Its messages may quote a tag's value."""
+    try:
+        yield
+    except BadCase:
+        raise
+    except (ValueError, TypeError, AttributeError, KeyError, IndexError, RuntimeError) as error:
+        cause = f"the scan's tags break the DICOM standard ({type(error).__name__})"
+        raise _unwritable(cause, scan) from error
+
+
+def _unwritable(cause: str, scan: Scan) -> BadCase:
+    return BadCase(
+        "no-dicom-result",
+        f"{cause}, so no DICOM result can refer to it",
+        "Export the series again, or use --format nifti or seg.nrrd.",
+        scan.path,
+    )

@@ -1,0 +1,145 @@
+"""Trained networks on OpenVINO, which predicts with no TensorFlow, JAX or Keras."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from prep import machine
+from prep.findings import UsageError, counted, first_few
+from prep.scans.grid import Shape, as_shape
+from train.backend.copies import X_AXIS, flips_of, head_of, sampled
+from train.backend.openvino_graph import build_model, import_openvino
+from train.config.covariates import Row, encode
+from train.config.run_folder import RunConfig
+
+_DEVICE_VARIABLE = "VOXSHARD_DEVICE"
+_TYPES = {"float32": "f32", "mixed_float16": "f16", "mixed_bfloat16": "bf16"}
+# Each window that runs at once has its own activations, of some 600 bytes a voxel at 32 filters.
+_BYTES_PER_FILTER_AND_VOXEL, _MOST_WORKING_BYTES = 20, 1 << 30
+
+
+@dataclass(frozen=True)
+class Runtime:
+    core: Any
+    device: str
+    threads: int
+
+    @property
+    def description(self) -> str:
+        if self.device == "CPU":
+            return f"CPU, {counted(self.threads, 'core')}"
+        return str(self.core.get_property(self.device, "FULL_DEVICE_NAME"))
+
+    def precision(self, requested: str) -> str:
+        """A processor that lacks the type that is asked for computes in float32."""
+        able = self.core.get_property(self.device, "OPTIMIZATION_CAPABILITIES")
+        fast = "mixed_bfloat16" if self.device == "CPU" else "mixed_float16"
+        wanted = fast if requested == "auto" else requested
+        needed = {"mixed_bfloat16": "BF16", "mixed_float16": "FP16"}.get(wanted)
+        return wanted if needed in able else "float32"
+
+
+@cache
+def find_runtime(threads: int | None = None) -> Runtime:
+    """On an Intel GPU if there is one. OpenVINO also lists other makers', and runs badly there."""
+    core, device = import_openvino().Core(), os.environ.get(_DEVICE_VARIABLE)
+    if device and device != "CPU" and device not in core.available_devices:
+        raise UsageError(
+            f"{_DEVICE_VARIABLE} is {device}, and OpenVINO has {first_few(core.available_devices)}."
+        )
+    with suppress(RuntimeError):  # The plugin or its driver is missing.
+        for number in () if device else core.get_property("GPU", "AVAILABLE_DEVICES"):
+            if "Intel" in core.get_property(f"GPU.{number}", "FULL_DEVICE_NAME"):
+                device = f"GPU.{number}"  # A card of its own comes after the processor's.
+    return Runtime(core, device or "CPU", threads or machine.cores())
+
+
+class Compiled:
+    """One network, from windows to logits or, with `before_head`, to the features before them.
+
+    Cores get a window or a mirrored copy each, which is quicker than sharing out every layer.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        weights: Mapping[str, np.ndarray],
+        runtime: Runtime,
+        precision: str,
+        *,
+        mirror: bool,
+        before_head: bool,
+    ) -> None:
+        self.config, self._weights, self._runtime = config, weights, runtime
+        self._precision, self._before_head = runtime.precision(precision), before_head
+        self._flips = flips_of(config, mirror=mirror, before_head=before_head)
+        each = np.prod(config.settings.patch) * config.settings.network.filters
+        room = int(_MOST_WORKING_BYTES // (_BYTES_PER_FILTER_AND_VOXEL * each))
+        self._at_once = max(1, min(room, runtime.threads if runtime.device == "CPU" else 2))
+        self.most_windows = max(1, self._at_once // len(self._flips))
+        self._queues: dict[tuple[Shape, int], Any] = {}
+
+    def __call__(
+        self, windows: np.ndarray, covariates: Row, copies: list[Any] | None = None
+    ) -> np.ndarray:
+        """For each window, the mean over its mirrored copies. `copies` gets a sample of each."""
+        row = [encode(self.config.encoding, covariates)[None]] if self.config.encoding else []
+        jobs = [(axes, n) for axes in self._flips for n in range(len(windows))]
+        queue = self._queue(as_shape(windows.shape[1:4]), min(self._at_once, len(jobs)))
+        total, swapped = None, self.config.mirrored_classes
+        samples: dict[tuple[int, ...], list[np.ndarray]] = {axes: [] for axes in self._flips}
+
+        def start(number: int) -> None:
+            if number < len(jobs):
+                axes, n = jobs[number]
+                shown = np.ascontiguousarray(np.flip(windows[n : n + 1], axes), np.float32)
+                queue[number % len(queue)].start_async([shown, *row])
+
+        for number in range(len(queue)):
+            start(number)
+        # In the order of the jobs, and not as they end, so that the sum is always the same.
+        for number, (axes, n) in enumerate(jobs):
+            request = queue[number % len(queue)]
+            request.wait()
+            answer = np.flip(request.get_output_tensor().data.copy(), axes)
+            start(number + len(queue))
+            answer = answer[..., swapped] if swapped and X_AXIS in axes else answer
+            if total is None:
+                total = np.zeros((len(windows), *answer.shape[1:]), np.float32)
+            total[n] += answer[0]
+            samples[axes].append(sampled(answer).copy())
+        assert total is not None
+        if copies is not None:
+            copies += map(np.concatenate, samples.values())
+        total /= len(self._flips)
+        return total
+
+    def head(self, covariates: Row) -> tuple[np.ndarray, np.ndarray]:
+        return head_of(self.config, self._weights, covariates)
+
+    def _queue(self, window: Shape, streams: int) -> list[Any]:
+        if (window, streams) not in self._queues:
+            core, device = self._runtime.core, self._runtime.device
+            options = {"INFERENCE_PRECISION_HINT": _TYPES[self._precision], "NUM_STREAMS": streams}
+            if device == "CPU":
+                # Pinned, the threads of two commands on one machine would share the first cores.
+                options |= {
+                    "INFERENCE_NUM_THREADS": self._runtime.threads,
+                    "ENABLE_CPU_PINNING": False,
+                    "ENABLE_HYPER_THREADING": True,
+                }
+            model = build_model(self.config, self._weights, window, before_head=self._before_head)
+            compiled = core.compile_model(model, device, {k: _text(v) for k, v in options.items()})
+            self._queues[window, streams] = [
+                compiled.create_infer_request() for _ in range(streams)
+            ]
+        return self._queues[window, streams]
+
+
+def _text(option: object) -> str:
+    return ("YES" if option else "NO") if isinstance(option, bool) else str(option)

@@ -1,0 +1,100 @@
+"""How the U-Net's layers are joined, in no framework. Keras and OpenVINO each supply the layers.
+
+The full network is nnU-Net's. Most of its time goes to the first stage, where there are the most
+voxels and the fewest filters. The light one enters the second stage straight from the image, and
+at full resolution only sharpens the result against one convolution of the image. It also adds its
+skips, where the full one concatenates them, which halves the cost of the next convolution.
+
+Either can have a residual encoder. Each stage then goes on with residual blocks after its first
+convolution, and the decoder makes up for their cost with one convolution in each stage.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prep.plan import Network
+from prep.scans.grid import as_shape
+
+CONDITION = "_condition"
+# Of the normalisation, and of the leaky ReLU after it.
+EPSILON, SLOPE = 1e-5, 0.01
+_UNIT = (1, 1, 1)
+
+
+class Layers(NamedTuple):
+    """Each takes the layer's name first, under which its weights are saved."""
+
+    # Then a tensor, the filters, the kernel and the stride.
+    convolve: Callable[[str, Any, int, Sequence[int], Sequence[int]], Any]
+    # A transposed convolution: a tensor, the filters and the stride.
+    expand: Callable[[str, Any, int, Sequence[int]], Any]
+    activate: Callable[[str, Any], Any]
+    condition: Callable[[str, Any], Any]
+    add: Callable[[str, list[Any]], Any]
+    concatenate: Callable[[str, list[Any]], Any]
+
+
+def image_layers(network: Network) -> tuple[str, ...]:
+    """The names of the layers that read the image's channels."""
+    return ("down0a_conv", "down1a_conv") if network.light else ("down0a_conv",)
+
+
+def residual_blocks(network: Network, stage: int) -> int:
+    """Each has two convolutions. The full network has those of nnU-Net's residual presets."""
+    return 1 if network.light else (1, 3, 4, 6)[min(stage, 3)]
+
+
+def features(network: Network, layers: Layers, x: Any) -> Any:
+    """What the head reads, from an image whose sizes every stride divides."""
+    widths, kernels = network.widths, network.kernels
+
+    def convolve(
+        x: Any, stage: int, kernel: Sequence[int], stride: Sequence[int], name: str
+    ) -> Any:
+        return layers.convolve(f"{name}_conv", x, widths[stage], kernel, stride)
+
+    def activate(x: Any, name: str) -> Any:
+        return layers.activate(f"{name}_norm", x)
+
+    def condition(x: Any, name: str) -> Any:
+        return layers.condition(name + CONDITION, x)
+
+    def block(x: Any, stage: int, name: str) -> Any:
+        return activate(convolve(x, stage, kernels[stage], _UNIT, name), name)
+
+    def encode(x: Any, stage: int, kernel: Sequence[int], stride: Sequence[int]) -> Any:
+        name = f"down{stage}"
+        x = activate(convolve(x, stage, kernel, stride, f"{name}a"), f"{name}a")
+        if not network.residual:
+            return condition(block(x, stage, f"{name}b"), name)
+        for number in range(residual_blocks(network, stage)):
+            own = f"{name}_residual{number}"
+            change = convolve(block(x, stage, f"{own}a"), stage, kernels[stage], _UNIT, f"{own}b")
+            x = activate(layers.add(f"{own}_join", [x, change]), own)
+        return condition(x, name)
+
+    def decode(x: Any, stage: int) -> Any:
+        name = f"up{stage}"
+        if network.light and stage == 0:
+            return condition(activate(x, name), name)
+        for part in "b" if network.residual else "ab":
+            x = block(x, stage, name + part)
+        return condition(x, name)
+
+    skips = []
+    for stage, (kernel, stride) in enumerate(zip(kernels, network.strides, strict=True)):
+        if network.light and stage == 0:
+            skips.append(convolve(x, stage, kernel, stride, "down0a"))
+            continue
+        if network.light and stage == 1:
+            # It sees every voxel of the coarse cells that it spans.
+            kernel = as_shape(np.multiply(kernel, stride))
+        x = encode(x, stage, kernel, stride)
+        skips.append(x)
+    join = layers.add if network.light else layers.concatenate
+    for stage in reversed(range(len(skips) - 1)):
+        x = layers.expand(f"up{stage}_expand", x, widths[stage], network.strides[stage + 1])
+        x = decode(join(f"up{stage}_join", [x, skips[stage]]), stage)
+    return x

@@ -1,0 +1,115 @@
+"""Why a mask may need a look, in words, and how doubtful it is beside others."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from prep.findings import Finding
+from prep.scans.grid import Box, Grid
+from prep.voxels.run_lengths import runs_of
+from train.config.run_folder import LabelFacts, RunConfig
+from train.predict.doubt import Doubt, mean_of
+
+# For a model with no held-out cases to say what is low for it.
+_LOW_CERTAINTY = 0.85
+_LOW_AGREEMENT = 0.8
+# The share of training masks that must hold a label for it to be missed, and their least number.
+_NEARLY_ALL, _FEWEST_CASES = 0.9, 4
+# What a kind of reason adds to the doubt, beyond the Dice that the network expects to lose.
+_WEIGHTS = {"missing": 0.3, "unlike": 0.2, "size": 0.05, "place": 0.05}
+_UNLIKE = ("unlike-spacing", "unlike-intensity", "covariate", "no-orientation")
+_DIRECTIONS = (("left", "right"), ("back", "front"), ("down", "up"))
+
+
+class Reason(msgspec.Struct, frozen=True):
+    kind: str
+    text: str
+
+
+class Review(msgspec.Struct, frozen=True):
+    """`certainty` and `agreement` are means over the structures."""
+
+    doubt: float
+    certainty: float | None
+    agreement: float | None
+    reasons: tuple[Reason, ...]
+    # The label value that the picture is to show, or 0 for all.
+    weakest: int = 0
+
+    @property
+    def words(self) -> str:
+        return "; ".join(one.text for one in self.reasons) or "nothing is unusual"
+
+
+CORRECTED = Review(0.0, None, None, (Reason("corrected", "you have corrected this mask"),))
+
+
+def review_of(
+    classes: np.ndarray,
+    grid: Grid,
+    crop: Box,
+    doubt: Doubt,
+    findings: Sequence[Finding],
+    configs: Sequence[RunConfig],
+) -> Review:
+    """`classes` lie on `grid`, and the scan's content within `crop`."""
+    labels, sure, agreed = configs[0].targets.labels, doubt.certainty, doubt.agreement
+    certainty, agreement = mean_of(sure), mean_of(agreed)
+    lows = [low for one in configs if (low := one.validated.low_certainty) is not None]
+    low = min(lows, default=_LOW_CERTAINTY)
+    reasons = [Reason("unlike", one.cause) for one in findings if one.code in _UNLIKE]
+    reasons += _of_structures(classes, grid, crop, configs[0])
+    weakest = 0 if certainty is None else int(np.nanargmin(sure))
+    if certainty is not None and certainty < low:
+        usual = f", and nine held-out cases of ten reached {low:.2f}" if lows else ""
+        text = (
+            f"the network is unsure, most of all of {labels[weakest].name}: it expects a mean "
+            f"Dice of {certainty:.2f}{usual}"
+        )
+        reasons.append(Reason("unsure", text))
+    if agreement is not None and agreed[worst := int(np.nanargmin(agreed))] < _LOW_AGREEMENT:
+        text = f"its copies disagree on {labels[worst].name}, with a Dice of {agreed[worst]:.2f}"
+        reasons.append(Reason("disagree", text))
+    known = [one for one in (certainty, agreement) if one is not None] or [1.0]
+    added = sum(_WEIGHTS.get(kind, 0) for kind in {one.kind for one in reasons})
+    score = 1 - float(np.mean(known)) + added
+    return Review(score, certainty, agreement, tuple(reasons), labels[weakest].value)
+
+
+def _of_structures(
+    classes: np.ndarray, grid: Grid, crop: Box, config: RunConfig
+) -> Iterator[Reason]:
+    labels, surveyed, runs = config.targets.labels, config.surveyed, runs_of(classes[crop])
+    if surveyed is None:
+        if not len(runs.starts):
+            yield Reason("missing", "the mask is empty")
+        return
+    middles = np.array(np.unravel_index(runs.starts, runs.shape, order="F"), float) - 0.5
+    middles[0] += (runs.lengths - 1) / 2
+    voxels = np.bincount(runs.classes, runs.lengths, len(labels))
+    sums = np.array([np.bincount(runs.classes, one * runs.lengths, len(labels)) for one in middles])
+    for number, label in enumerate(labels):
+        if (facts := surveyed.labels.get(label.value)) is None:
+            continue
+        if voxels[number]:
+            centre = sums[:, number] / voxels[number] / classes[crop].shape
+            yield from _if_odd(label.name, voxels[number] * grid.voxel_ml, centre, facts)
+        elif facts.cases >= max(_FEWEST_CASES, _NEARLY_ALL * surveyed.cases):
+            held = f"{facts.cases} of {surveyed.cases} training masks"
+            yield Reason("missing", f"{label.name} is missing, and is in {held}")
+
+
+def _if_odd(name: str, ml: float, centre: np.ndarray, facts: LabelFacts) -> Iterator[Reason]:
+    if facts.usual_ml and not facts.usual_ml[0] <= ml <= facts.usual_ml[1]:
+        least, most = (f"{one:,.0f}" if one >= 100 else f"{one:.2g}" for one in facts.usual_ml)
+        size = "small" if ml < facts.usual_ml[0] else "large"
+        text = f"{name} is unusually {size}, at {ml:,.4g} ml where {least} to {most} is usual"
+        yield Reason("size", text)
+    if facts.usual_centre:
+        beyond = np.array([facts.usual_centre[0] - centre, centre - facts.usual_centre[1]])
+        side, axis = np.unravel_index(beyond.argmax(), beyond.shape)
+        if beyond[side, axis] > 0:
+            way = _DIRECTIONS[axis][side]
+            way = way if axis == 2 else f"to the {way}"
+            yield Reason("place", f"{name} lies unusually far {way} in the scan")

@@ -1,0 +1,151 @@
+"""Takes cases from their files to their masks, on this machine or on a cluster's worker."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import nibabel
+
+from prep.ahead import ahead
+from prep.findings import BadCase, Finding
+from prep.loading.load import faults_as_bad_case
+from prep.pictures import busiest_point
+from prep.scans.files import unreadable
+from prep.scans.formats import open_scan
+from prep.scans.write import mask_image
+from prep.sources.case import Case, Choice, Pick, without_parts
+from prep.sources.spec import folded
+from prep.structures.assemble import open_mask
+from prep.structures.formats import is_dicom_annotation
+from prep.writers.segments import Segments, segment_names
+from train.predict.ensemble import Ensemble
+from train.predict.formats import NIFTI, encoded
+from train.predict.outcome import Outcome, Volumes, volumes_ml
+from train.predict.output import MaskFolder
+from train.predict.picture import picture_of
+from train.predict.predictor import Prediction, Predictor
+from train.predict.review import CORRECTED, review_of
+from train.predict.segmenter import Input, finished_classes, load_input, mask_of
+
+_KEPT = Finding(
+    "corrected-mask",
+    "the mask was changed after it was predicted, so it is kept, and gives the volumes",
+    "Pass --overwrite to predict every mask anew.",
+)
+
+
+@dataclass
+class _Item:
+    """One case on its way. With an `outcome`, nothing is left to do for it."""
+
+    case: Case
+    outcome: Outcome | None = None
+    warnings: list[Finding] = field(default_factory=list)
+    stamp: str = ""
+    given: Input | None = None
+    answer: Prediction | None = None
+
+    def told(self, findings: Sequence[Finding]) -> tuple[Finding, ...]:
+        return tuple(without_parts(f, self.case.hidden).of_case(self.case.id) for f in findings)
+
+    def reject(self, finding: Finding) -> "_Item":
+        return _Item(self.case, Outcome(self.case.id, self.told([*self.warnings, finding])))
+
+
+@dataclass(frozen=True)
+class Steps:
+    """`predictor` is first called when a scan needs it, and `corrected` is from `claim`."""
+
+    ensemble: Ensemble
+    output: MaskFolder
+    predictor: Callable[[], Predictor]
+    corrected: Mapping[str, str]
+    align: bool
+
+    def run(self, cases: Sequence[Case]) -> Iterator[Outcome]:
+        """While the network has one scan, a thread loads the next and another writes the last."""
+        return ahead(self._write, map(self._predict, ahead(self._load, cases)))
+
+    def run_one(self, case: Case) -> Outcome:
+        """For a worker that may hold only one scan."""
+        return self._write(self._predict(self._load(case)))
+
+    def _load(self, case: Case) -> _Item:
+        item = _Item(case)
+        if case.fault:
+            return item.reject(case.fault)
+        try:
+            if path := self.corrected.get(case.id):
+                volumes = self._volumes_in(path, case)
+                return _Item(case, Outcome(case.id, item.told([_KEPT]), volumes, CORRECTED))
+            item.stamp = self.output.stamp(case)
+            if not self.output.outputs.overwrite and (
+                old := self.output.finished(case, item.stamp)
+            ):
+                # Its warnings were told when it was predicted, and the review list has them.
+                return _Item(case, msgspec.structs.replace(old, findings=(), is_new=False))
+            warnings = self.ensemble.covariate_warnings(case.covariates)
+            item.given = load_input(case.inputs, self.ensemble.plan, align=self.align)
+        except PermissionError as error:
+            return item.reject(unreadable(error).finding)
+        except BadCase as error:
+            return item.reject(error.finding)
+        item.warnings = [*item.given.warnings, *warnings]
+        return item
+
+    def _predict(self, item: _Item) -> _Item:
+        if given := item.given:
+            try:
+                item.answer = self.predictor().predict(
+                    given.image,
+                    given.grid,
+                    given.box,
+                    item.case.covariates,
+                    probabilities=self.output.probabilities,
+                )
+            except BadCase as error:
+                return item.reject(error.finding)
+        return item
+
+    def _write(self, item: _Item) -> Outcome:
+        if item.outcome:
+            return item.outcome
+        assert item.given and item.answer
+        (image, grid, box, scan, _), ensemble = item.given, self.ensemble
+        classes, values = (
+            finished_classes(item.answer.classes, grid, ensemble),
+            ensemble.targets.values,
+        )
+        in_file_order = scan.grid.orientation_to().undo(classes)
+        segments = Segments(in_file_order, ensemble.targets.labels, scan, ensemble.digest[:12])
+        try:
+            contents: list[bytes | nibabel.Nifti1Image] = [
+                mask_of(classes, scan, ensemble) if name == NIFTI else encoded(name, segments)
+                for name in self.output.formats
+            ]
+        except BadCase as error:
+            return self._write(item.reject(error.finding))
+        if item.answer.probabilities is not None:
+            contents.append(mask_image(item.answer.probabilities, scan))
+        self.output.write(item.case, item.stamp, contents)
+        warnings, volumes = item.told(item.warnings), volumes_ml(classes, values, grid.voxel_ml)
+        review = review_of(classes, grid, box, item.answer.doubt, warnings, ensemble.configs)
+        shown = classes == values.index(review.weakest) if volumes[review.weakest] else classes
+        picture = picture_of(image, grid, box, [classes], values, busiest_point(shown))
+        outcome = Outcome(item.case.id, warnings, volumes, review, is_new=True)
+        self.output.note(outcome, item.stamp, picture)
+        return outcome
+
+    def _volumes_in(self, path: str, case: Case) -> Volumes:
+        """Of a mask as it lies in the folder. An editor may number a file's segments anew."""
+        labels, choice = self.ensemble.targets.labels, None
+        if not path.endswith(".nii.gz"):
+            picks = (
+                Pick(label.value, name, (folded(name), folded(label.name)))
+                for label, name in zip(labels[1:], segment_names(labels), strict=True)
+            )
+            choice = Choice(tuple(picks), by_name=True)
+        with faults_as_bad_case(path):
+            scan = open_scan(case.inputs[0] if is_dicom_annotation(path) else path)
+            mask = open_mask([("", path)], choice, [scan], align=False).load(None, [])
+        return volumes_ml(mask.classes, mask.values, scan.grid.voxel_ml)
