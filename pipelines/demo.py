@@ -1,6 +1,5 @@
 """Makes synthetic scans, converts them, trains, predicts on new scans, and draws the result."""
 
-import argparse
 import json
 import shlex
 import subprocess
@@ -8,16 +7,18 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from prep.console import COMMON, command_parser
+
 _TRAINING, _UNSEEN = range(30), range(100, 104)
 _PIXELS = 170
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m pipelines.demo", description=__doc__)
-    parser.add_argument(
+def main(argv: Sequence[str] | None = None, program: str = "python -m pipelines.demo") -> int:
+    parser = command_parser(program, "[options]", __doc__, "--output demo")
+    (common := parser.add_argument_group(COMMON)).add_argument(
         "--output", type=Path, default=Path("demo"), metavar="DIR", help="default: demo"
     )
-    budget = parser.add_mutually_exclusive_group()
+    budget = common.add_mutually_exclusive_group()
     budget.add_argument("--minutes", default="1.5", metavar="M", help="of training; default: 1.5")
     budget.add_argument("--steps", metavar="N", help="of training, in place of --minutes")
     options = parser.parse_args(argv)

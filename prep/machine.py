@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
 import threading
@@ -82,17 +83,25 @@ class MemoryGate:
 
 
 _first_use = threading.Lock()
+_limit_bytes = math.inf
+
+
+def limit_memory(most_bytes: int) -> None:
+    """For a cluster's worker, which may have only a part of its machine."""
+    global _limit_bytes
+    _limit_bytes = most_bytes
 
 
 def gate() -> MemoryGate:
     """The gate that all threads of this process share."""
     with _first_use:
-        return _gate()
+        return _gate(_limit_bytes)
 
 
 @cache
-def _gate() -> MemoryGate:
-    return MemoryGate(int(0.7 * available_bytes()))
+def _gate(limit_bytes: float) -> MemoryGate:
+    held = psutil.Process().memory_info().rss
+    return MemoryGate(max(1, int(0.7 * min(available_bytes(), limit_bytes - held))))
 
 
 def cache_folder() -> str:

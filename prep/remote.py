@@ -18,8 +18,10 @@ class Listing(NamedTuple):
 
 
 class Stat(NamedTuple):
+    """`revision` changes with the content: a disk's time in ns, or a hash of a bucket's mark."""
+
     size: int
-    modified_ns: int
+    revision: int
 
 
 class Remote(Protocol):

@@ -17,7 +17,7 @@ from prep.records.dataset import read_shard
 from prep.records.record import make_record
 from prep.sources.case import Case, Description
 from prep.storage import Storage
-from prep.survey.intensities import BINS
+from prep.survey.intensities import merge
 from prep.survey.measure import SurveySettings, survey_case
 
 AFFINE = np.array([[1.0, 0, 0, -7], [0, 1.25, 0, 11], [0, 0, 2, 3], [0, 0, 0, 1]])
@@ -142,9 +142,7 @@ def rejection(images, label, **settings):
 def plan_of(images, label, **settings):
     found = survey(images, label, **settings)
     assert found.summary is not None, found.findings
-    totals = {key: np.zeros(BINS, np.int64) for key, _ in found.histograms}
-    for key, histogram in found.histograms:
-        histogram.add_to(totals[key])
+    merge(totals := {}, {key: histogram.occupied for key, histogram in found.histograms})
     return derive_plan([found.summary], totals, Description("test"))
 
 

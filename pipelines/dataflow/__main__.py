@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipelines.dataflow.template import IMAGE_PARAMETER, METADATA, add_parameters
-from prep.console import at_least, run_command
+from prep.console import COMMON, at_least, command_parser, run_command
 from prep.findings import JobError, UsageError
 from prep.remote import scheme_of
 
@@ -20,12 +20,17 @@ _PATHS = ("input", "output", "splits", "labels_file", "plan")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        "python -m pipelines.dataflow", description=__doc__, allow_abbrev=False
+    parser = command_parser(
+        "python -m pipelines.dataflow",
+        "--project P --region R --image TAG --work gs://... --input SOURCE --output DATA [options]",
+        __doc__,
+        "--project my-project --region europe-west4 \\\n"
+        "    --image europe-west4-docker.pkg.dev/my-project/images/voxshard:1 \\\n"
+        "    --work gs://bucket/work --input gs://bucket/scans --output gs://bucket/data --print",
     )
-    add = parser.add_argument
-    add("--project", required=True)
-    add("--region", required=True)
+    add = parser.add_argument_group(COMMON).add_argument
+    add("--project", required=True, help="the Google Cloud project")
+    add("--region", required=True, help="that of the scans")
     add("--image", required=True, help="the tag to build, in Artifact Registry")
     add("--work", required=True, metavar="gs://...", help="for the template and temporary files")
     add("--machine-type", default="n2-standard-2", help="default: n2-standard-2")
@@ -33,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--service-account", metavar="EMAIL", help="of the launcher and the workers")
     add("--skip-build", action="store_true", help="use the image and template of an earlier run")
     add("--print", action="store_true", help="show the gcloud commands, and run none")
-    names = add_parameters(parser, dash="-")
+    names = add_parameters(parser.add_argument_group("the conversion"), dash="-")
     options = parser.parse_args(argv)
     parameters = {name: value for name in names if (value := getattr(options, name))}
     return run_command(lambda: _launch(options, parameters))

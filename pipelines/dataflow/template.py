@@ -11,7 +11,7 @@ from importlib import resources
 from typing import Any
 
 import prep
-from prep.console import comma_list, run_command
+from prep.console import Flags, comma_list, run_command
 from prep.job.options import unknown_arguments
 
 METADATA = resources.files("pipelines.dataflow") / "metadata.json"
@@ -21,7 +21,7 @@ _SWITCHES = ("align", "replan", "overwrite", "check_only")
 _KEYWORDS = {"input": "source", "labels_file": "labels"}
 
 
-def add_parameters(parser: argparse.ArgumentParser, dash: str = "_") -> list[str]:
+def add_parameters(parser: Flags, dash: str = "_") -> list[str]:
     """Adds a flag for each of conversion's parameters in the metadata, and returns their names."""
     parameters = json.loads(METADATA.read_bytes())["parameters"]
     own = [one for one in parameters if one["name"] != IMAGE_PARAMETER]

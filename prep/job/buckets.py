@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
+import xxhash
+
 from prep.findings import UsageError
 from prep.job.options import checked_options
 from prep.remote import Stat, scheme_of
@@ -46,15 +48,27 @@ class Buckets:
 
     def walk(self, folder: str) -> Iterator[tuple[str, Stat]]:
         with self._client(folder) as client:
-            for path, (size, seconds) in client.list_files(f"{folder}/", with_metadata=True):
-                yield path, Stat(size, round(seconds * 1e9))
+            scheme, (bucket, prefix) = scheme_of(folder), _split(f"{folder}/")
+            if scheme == "gs":
+                blobs = client.client.list_blobs(bucket, prefix=prefix)
+                yield from ((f"gs://{bucket}/{blob.name}", _of_blob(blob)) for blob in blobs)
+                return
+            # Beam's own listing leaves out the checksums.
+            pages = client.client.client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=bucket, Prefix=prefix):
+                for one in page.get("Contents", ()):
+                    yield f"s3://{bucket}/{one['Key']}", _stat(one["Size"], one["ETag"])
 
     def stat(self, path: str) -> Stat | None:
         if "/" not in path.partition("://")[2].rstrip("/"):
             return None  # A bucket itself.
         try:
             with self._client(path) as client:
-                return Stat(client.size(path), round(client.last_updated(path) * 1e9))
+                bucket, name = _split(path)
+                if scheme_of(path) != "gs":
+                    return _stat(client.size(path), client.checksum(path))
+                blob = client.client.bucket(bucket).get_blob(name)
+                return _of_blob(blob) if blob else None
         except FileNotFoundError:
             return None
 
@@ -91,10 +105,30 @@ class Buckets:
         except UsageError:
             raise
         except Exception as error:  # Each library has errors of its own.
-            if getattr(error, "code", None) == 404 or isinstance(error, FileNotFoundError):
+            if _status_of(error) == 404 or isinstance(error, FileNotFoundError):
                 raise FileNotFoundError(errno.ENOENT, "no such object or bucket", path) from error
             clients.pop(key, None)
             raise OSError(f"{path}: {error}") from error
+
+
+def _status_of(error: Exception) -> object:
+    answer = getattr(error, "response", None)
+    of_boto = answer.get("ResponseMetadata", {}) if isinstance(answer, dict) else {}
+    return of_boto.get("HTTPStatusCode") or getattr(error, "code", None)
+
+
+def _split(path: str) -> tuple[str, str]:
+    bucket, _, name = path.partition("://")[2].partition("/")
+    return bucket, name
+
+
+def _of_blob(blob: Any) -> Stat:
+    return _stat(blob.size, f"{blob.generation} {blob.crc32c}")
+
+
+def _stat(size: int, revision: str) -> Stat:
+    """Not by its time, which Beam gives an hour off wherever summer time holds."""
+    return Stat(size, xxhash.xxh3_64_intdigest(revision.encode()) >> 1)
 
 
 def _connect(scheme: str, options: Any) -> Any:

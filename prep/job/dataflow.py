@@ -11,11 +11,12 @@ from prep.findings import JobError, UsageError
 from prep.job.buckets import require_extra
 from prep.job.events import Events
 from prep.job.finish import Result
-from prep.job.graph import build_graph, counters_of
+from prep.job.graph import build_graph
 from prep.job.options import checked_options
 from prep.job.settings import Job
 from prep.remote import scheme_of
 from prep.storage import read_json
+from prep.version import exact_version
 
 # By default a worker has a process for each core, and each would judge the machine's memory alone.
 _ONE_PROCESS = "no_use_multiple_sdk_containers"
@@ -34,9 +35,8 @@ def run_on_dataflow(job: Job, beam_arguments: Sequence[str], workers: int | None
         options.view_as(groups.WorkerOptions).max_num_workers = workers
     dry_run = options.view_as(groups.TestOptions).dry_run
     leaves = options.view_as(groups.StandardOptions).no_wait_until_finish
-    if not (dry_run or leaves or cloud.template_location):
-        path = f"{cloud.temp_location.rstrip('/')}/voxshard-{uuid.uuid4().hex}.json"
-        job = msgspec.structs.replace(job, result_file=path)
+    waits = not (dry_run or leaves or cloud.template_location)
+    path = f"{cloud.temp_location.rstrip('/')}/voxshard-{uuid.uuid4().hex}.json"
     # Only a worker can tell whether SOURCE is a large export, and all workers must reach the cache.
     listing = msgspec.structs.replace(
         job.listing, cache=f"{cloud.temp_location.rstrip('/')}/voxshard"
@@ -46,7 +46,9 @@ def run_on_dataflow(job: Job, beam_arguments: Sequence[str], workers: int | None
         pipeline = beam.Pipeline(options=options)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    build_graph(pipeline, job, Events())
+    build_graph(
+        pipeline, job, Events(None, exact_version(), (job.storage, path) if waits else None)
+    )
     try:
         outcome = pipeline.run()
     except Exception as error:  # Google's libraries have many errors of their own.
@@ -60,15 +62,15 @@ def run_on_dataflow(job: Job, beam_arguments: Sequence[str], workers: int | None
         f"It goes on if this command is stopped. See {job.output}/report.html when it has ended.",
         flush=True,
     )
-    if job.result_file is None:
+    if not waits:
         return None
     try:
         outcome.wait_until_finish()
     except Exception as error:
         raise JobError(f"{error}\nThe same command goes on: finished shards are kept.") from None
-    result = read_json(job.storage, job.result_file, Result)
-    job.storage.delete(job.result_file)
-    return msgspec.structs.replace(result, counters=counters_of(outcome))
+    result, counters = read_json(job.storage, path, tuple[Result, dict[str, int]])
+    job.storage.delete(path)
+    return msgspec.structs.replace(result, counters=counters)
 
 
 def _check(job: Job, options: groups.PipelineOptions) -> None:

@@ -1,18 +1,25 @@
-"""How a local job's workers, threads or processes, talk to their launcher: one appended file.
+"""How a job's workers talk to their launcher. On one machine, that is one appended file.
 
 Beam reports nothing until a job ends, and wraps a worker's error in pages of traceback.
 """
 
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import msgspec
+from threadpoolctl import threadpool_limits
 
 from prep.findings import JobError, UsageError
 from prep.job.retry import DISK_FULL
+from prep.storage import Storage, json_text
+from prep.version import exact_version
+
+RUN_AGAIN = "and run the same command: what is finished is kept."
 
 
 class Cancelled(Exception):
@@ -21,9 +28,30 @@ class Cancelled(Exception):
 
 @dataclass(frozen=True)
 class Events:
-    """With no path, as on a cluster, nothing is sent."""
+    """With no path, as on Dataflow, nothing is sent."""
 
     path: str | None = None
+    # On a cluster: the launcher's exact version, which every worker must have.
+    version: str = ""
+    # Where a job on Dataflow leaves its result, for a launcher that waits.
+    result_file: tuple[Storage, str] | None = None
+
+    def enter_worker(self) -> None:
+        """Before each task."""
+        if self.version and self.version != exact_version():
+            raise other_version(self.worker_name(), exact_version(), self.version)
+        _one_blas_thread()
+
+    def worker_name(self) -> str:
+        return socket.gethostname()
+
+    def deliver(self, result: object, counters: dict[str, int]) -> list[bytes]:
+        """Gives the pipeline's last elements."""
+        self.send("result", [result, counters])
+        if self.result_file:
+            storage, path = self.result_file
+            storage.write(path, json_text([result, counters]))
+        return []
 
     def send(self, kind: str, value: object) -> None:
         if self.path is None:
@@ -47,13 +75,25 @@ class Events:
             raise
 
 
+@cache
+def _one_blas_thread() -> None:
+    """The workers are the parallelism; BLAS's own threads would only fight them."""
+    threadpool_limits(1, "blas")
+
+
+def other_version(worker: str, found: str, wanted: str) -> UsageError:
+    return UsageError(
+        f"the worker {worker} has another version of voxshard: {found}, where this command has "
+        f"{wanted}. Install the same one everywhere, and start that worker again."
+    )
+
+
 def explain(error: Exception) -> str:
-    resume = "and run the same command: finished shards are kept."
     if isinstance(error, MemoryError):
-        return f"out of memory. Lower --workers, {resume}"
+        return f"out of memory. Lower --workers, {RUN_AGAIN}"
     if isinstance(error, OSError) and error.errno in DISK_FULL:
-        return f"the disk is full ({error.strerror}). Free some space, {resume}"
-    return f"{error}. Mend that, {resume}" if isinstance(error, OSError) else str(error)
+        return f"the disk is full ({error.strerror}). Free some space, {RUN_AGAIN}"
+    return f"{error}. Mend that, {RUN_AGAIN}" if isinstance(error, OSError) else str(error)
 
 
 class EventReader:

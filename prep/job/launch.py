@@ -1,6 +1,5 @@
 """Starts a conversion: checks what can be checked at once, then runs the graph."""
 
-import argparse
 import os
 from collections.abc import Iterable, Sequence
 
@@ -13,8 +12,8 @@ from prep.job.buckets import storage_with_buckets
 from prep.job.finish import Result
 from prep.job.options import import_beam
 from prep.job.retry import retrying
+from prep.job.runners import DATAFLOW, prepared, runner_of
 from prep.job.settings import Job
-from prep.limits import MAX_LOCAL_WORKERS
 from prep.machine import cache_folder
 from prep.records.dataset import locked_data
 from prep.remote import absolute, scheme_of
@@ -55,10 +54,7 @@ def convert(
     Bad cases do not raise: see the result's `rejected` and `findings`. There is no result only if
     a job was submitted to Dataflow and not waited for.
     """
-    if workers is not None and workers > MAX_LOCAL_WORKERS and not _is_dataflow(beam_arguments):
-        raise UsageError(
-            f"--workers is {workers:,}, over the limit of {MAX_LOCAL_WORKERS:,} on one machine."
-        )
+    is_dataflow = runner_of(beam_arguments, workers) == DATAFLOW
     if if_absent not in IF_ABSENT:
         raise UsageError(f"if_absent is {if_absent!r}. Use {' or '.join(IF_ABSENT)}.")
     table, storage = os.path.join(output, SPOOL_TABLE), storage_with_buckets(beam_arguments)
@@ -94,7 +90,7 @@ def convert(
     if isinstance(source, str | os.PathLike):
         return _run(job, beam_arguments, workers)
     folder = os.path.dirname(job.source)
-    if not _is_dataflow(beam_arguments):
+    if not is_dataflow:
         job.claim_outputs()
     with exclusive(folder):
         _delete_spool(job.storage, folder)
@@ -110,24 +106,25 @@ def _delete_spool(storage: Storage, folder: str) -> None:
 
 
 def _run(job: Job, beam_arguments: Sequence[str], workers: int | None) -> Result | None:
-    if _is_dataflow(beam_arguments):
+    if runner_of(beam_arguments, workers) == DATAFLOW:
         import_beam()
         from prep.job.dataflow import run_on_dataflow
 
         return run_on_dataflow(job, beam_arguments, workers)
     try:
-        retrying(lambda: _announce(job))
-    except Unread:
-        job = msgspec.structs.replace(job, reads_headers=True)
-    import_beam()
-    from prep.job.local import local_options, run_locally
+        cases = retrying(lambda: _announce(job))
+    except Unread as unread:
+        # Each batch is a folder, or a part of one, and so about a series.
+        job, cases = msgspec.structs.replace(job, reads_headers=True), len(unread.batches)
+    run = prepared(beam_arguments, workers)
+    from prep.job.graph import build_graph
 
-    options = local_options(beam_arguments, workers)
     with locked_data(job.storage, job.output):
-        return run_locally(job, options)
+        found = run(lambda pipeline, events: build_graph(pipeline, job, events), job.output, cases)
+    return msgspec.convert(found.result | {"counters": found.counters}, Result, str_keys=True)
 
 
-def _announce(job: Job) -> None:
+def _announce(job: Job) -> int:
     """The graph lists too, on a worker. Doing it here first stops a mistake before Beam loads."""
     job.claim_outputs()
     listed = job.list_cases(MOST_UNREAD)
@@ -136,13 +133,7 @@ def _announce(job: Job) -> None:
     print(f"Found {counted(len(listed.cases), 'case')}; layout: {description.layout}.", flush=True)
     if description.columns:
         print(f"Columns stored in the records: {', '.join(description.columns)}.", flush=True)
-
-
-def _is_dataflow(beam_arguments: Sequence[str]) -> bool:
-    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
-    parser.add_argument("--runner", default="")
-    runner = parser.parse_known_args(beam_arguments)[0].runner
-    return runner.lower() in ("dataflow", "dataflowrunner")
+    return len(listed.cases)
 
 
 def _whole(path: Path) -> str:

@@ -1,7 +1,7 @@
 """Beam's own options, checked. Beam is imported only when it is needed: that takes seconds."""
 
 import argparse
-import importlib
+import importlib.util
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +12,23 @@ from prep.findings import UsageError
 def import_beam() -> None:
     logging.disable(logging.WARNING)  # It warns of cloud libraries that are not needed.
     try:
+        if not importlib.util.find_spec("apache_beam"):
+            raise UsageError("this needs Beam, which the slim install lacks. Run: pip install .")
         importlib.import_module("apache_beam")
     finally:
         logging.disable(logging.NOTSET)
+
+
+def has_dask() -> bool:
+    return importlib.util.find_spec("distributed") is not None
 
 
 def unknown_arguments(beam_arguments: Sequence[str]) -> list[str]:
     import_beam()
     from apache_beam.options.pipeline_options import PipelineOptions
 
+    if any(word.startswith("--dask_") for word in beam_arguments) and has_dask():
+        importlib.import_module("apache_beam.runners.dask.dask_runner")  # It declares them.
     parser = argparse.ArgumentParser(
         allow_abbrev=False, conflict_handler="resolve", usage=argparse.SUPPRESS
     )

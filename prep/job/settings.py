@@ -45,8 +45,6 @@ class Job(msgspec.Struct, frozen=True):
     review: Review = Review()
     # As the user gave it, if it is a file. `listing` has what it says.
     structures_file: str | None = None
-    # Where a job on a cluster leaves its result for a launcher that waits.
-    result_file: str | None = None
     # Whether the graph starts by reading headers into the cache.
     reads_headers: bool = False
 

@@ -4,6 +4,8 @@ A histogram has a bin for each float32 value with ten bits of fraction: exact fo
 units up to 2,048, and as fine, relatively, for any other scale.
 """
 
+from collections.abc import Mapping
+
 import msgspec
 import numpy as np
 
@@ -18,6 +20,9 @@ _SAMPLE_VOXELS = 1 << 15
 # A case's channel count, so that an odd case cannot taint the others; the channel; and whether the
 # values are the foreground's or, from a negative case, the whole image's.
 HistogramKey = tuple[int, int, bool]
+Totals = dict[HistogramKey, np.ndarray]
+# Some bins, and their weights.
+Occupied = tuple[np.ndarray, np.ndarray]
 
 
 class Histogram(msgspec.Struct, frozen=True):
@@ -26,11 +31,21 @@ class Histogram(msgspec.Struct, frozen=True):
     bins: bytes
     weights: bytes
 
-    def add_to(self, total: np.ndarray) -> None:
-        total[np.frombuffer(self.bins, "<u4")] += np.frombuffer(self.weights, "<u4")
+    @property
+    def occupied(self) -> "Occupied":
+        return np.frombuffer(self.bins, "<u4"), np.frombuffer(self.weights, "<u4")
 
     def take_from(self, total: np.ndarray) -> None:
         total[np.frombuffer(self.bins, "<u4")] -= np.frombuffer(self.weights, "<u4")
+
+
+def merge(totals: Totals, parts: Mapping[HistogramKey, Occupied]) -> None:
+    for key, (bins, weights) in parts.items():
+        totals.setdefault(key, np.zeros(BINS, np.int64))[bins] += weights
+
+
+def occupied(totals: Totals) -> dict[HistogramKey, Occupied]:
+    return {key: (np.flatnonzero(total), total[total != 0]) for key, total in totals.items()}
 
 
 def histogram_of(values: np.ndarray) -> Histogram:

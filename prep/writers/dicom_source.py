@@ -41,6 +41,8 @@ def source_headers(scan: Scan) -> dict[str, Any]:
     with dicom_errors(scan.path):
         first.decode()
         first.update({name: None for name in _MAY_BE_EMPTY if name not in first})
+        # Some systems write more than the standard allows. The UID is what identifies a study.
+        first.StudyID = str(first.StudyID or "")[:16]
     return headers
 
 

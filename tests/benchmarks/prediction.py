@@ -21,14 +21,15 @@ LARGE, CLASSES = (512, 512, 400), 100
 UNTRAINED_PEER = """
 import json, os, shutil, sys, torch
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
-planned, model = sys.argv[1:]
+planned, model, classes = sys.argv[1:]
 os.makedirs(f"{model}/fold_0", exist_ok=True)
 shutil.copy(f"{planned}/nnUNetPlans.json", f"{model}/plans.json")
 shutil.copy(f"{planned}/dataset.json", model)
 plan = json.load(open(f"{model}/plans.json"))["configurations"]["3d_fullres"]
 kind = plan["architecture"]
 network = get_network_from_plans(
-    kind["network_class_name"], kind["arch_kwargs"], kind["_kw_requires_import"], 1, 3, True, False
+    kind["network_class_name"], kind["arch_kwargs"], kind["_kw_requires_import"], 1, int(classes),
+    True, False
 )
 checkpoint = {
     "network_weights": network.state_dict(),
@@ -72,25 +73,32 @@ def predict(work, run, source, *flags):
     return voxshard(work, "train", "predict", *arguments, *flags)
 
 
-def beside_nnunet(options):
-    work, title = options.work, "Dataset001_hippocampus"
+def untrained_peer(options, title, classes):
+    """Has nnU-Net plan that raw folder, and gives a way to run its commands."""
+    work = options.work
     folders = {f"nnUNet_{name}": str(work / name) for name in ("raw", "preprocessed", "results")}
 
     def peer(program, *arguments):
         command = [options.peer / "bin" / program, *arguments]
         return run_measured(command, work / "peer.log", **folders)
 
+    if not (work / "preprocessed" / title / "nnUNetPlans.json").exists():
+        peer("nnUNetv2_plan_and_preprocess", "-d", int(title[7:10]), "--no_pp", "-npfp", 2)
+    model = work / "results" / title / "nnUNetTrainer__nnUNetPlans__3d_fullres"
+    peer("python", "-c", UNTRAINED_PEER, work / "preprocessed" / title, model, classes)
+    print("nnU-Net:", (work / "peer.log").read_text().splitlines()[-1], flush=True)
+    return peer
+
+
+def beside_nnunet(options):
+    work, title = options.work, "Dataset001_hippocampus"
     write_raw(work / "raw" / title, hippocampus(options.data), ["MRI"], 2)
     (work / "scans").mkdir(exist_ok=True)
     for case in json.loads((options.data / "Task04_Hippocampus_splits.json").read_text())[0]["val"]:
         scan = options.data / f"Task04_Hippocampus/imagesTr/{case}.nii.gz"
         shutil.copyfile(scan, work / f"scans/{case}_0000.nii.gz")
-    if not (work / "preprocessed" / title / "nnUNetPlans.json").exists():
-        peer("nnUNetv2_plan_and_preprocess", "-d", 1, "--no_pp", "-npfp", 2)
-    model = work / "results" / title / "nnUNetTrainer__nnUNetPlans__3d_fullres"
-    peer("python", "-c", UNTRAINED_PEER, work / "preprocessed" / title, model)
-    print("nnU-Net:", (work / "peer.log").read_text().splitlines()[-1])
-    settings = {"architecture": "full", "filters": 32, "mirror_axes": [0, 1, 2]}
+    peer = untrained_peer(options, title, 3)
+    settings = {"architecture": "full", "filters": 32, "mirror_axes": [0, 1, 2], "window_growth": 0}
     run = untrained(work, work / "raw" / title, "hippocampus", patch=[40, 56, 40], **settings)
     with np.load(run / "weights.npz") as weights:
         print(f"voxshard: {sum(one.size for one in weights.values()):,} parameters", flush=True)
@@ -99,8 +107,9 @@ def beside_nnunet(options):
     theirs = peer("nnUNetv2_predict", "-i", work / "scans", "-o", work / "peer-masks", *flags)
     print(f"52 scans, nnU-Net in float32: {theirs}", flush=True)
     trained_in = json.loads((run / "config.json").read_text())["settings"]["precision"]
+    voxshard(work, "train", "export", "--model", run, "--output", work / "export", "--no-onnx")
     for precision in dict.fromkeys([trained_in, "float32"]):
-        ours = predict(work, run, work / "scans", "--precision", precision)
+        ours = predict(work, work / "export", work / "scans", "--precision", precision)
         ratio = theirs.seconds / ours.seconds
         print(f"52 scans, voxshard in {precision}: {ours}; {ratio:.2f} times faster", flush=True)
 

@@ -5,6 +5,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 import uuid
 
 import nibabel
@@ -182,3 +183,18 @@ def test_a_missing_extra_bucket_or_scheme_is_named(gs, tmp_path, monkeypatch, ca
         (f"{gs}/nothing", "gs://scans/nothing does not exist"),
     ):
         assert convert(source, tmp_path) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_a_file_is_known_by_its_content_in_any_time_zone(scheme, request, monkeypatch):
+    folder = f"{request.getfixturevalue(scheme)}/{uuid.uuid4().hex}"
+    STORAGE.write(path := f"{folder}/a", b"one", durable=False)
+    first = STORAGE.stat(path)
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "AAA-1BBB,J1/0,J365/25")  # Summer time all year.
+        time.tzset()
+        elsewhere = STORAGE.stat(path), list(STORAGE.remote.walk(folder))
+    time.tzset()
+    assert elsewhere == (first, [(path, first)])
+    STORAGE.write(path, b"two", durable=False)
+    assert STORAGE.stat(path) != first

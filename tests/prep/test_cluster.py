@@ -10,11 +10,9 @@ import socket
 import threading
 import tomllib
 from collections import Counter
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import apache_beam as beam
 import numpy as np
 import pytest
 
@@ -24,6 +22,7 @@ from pipelines.dataflow import template
 from prep import machine
 from prep.assign.shards import Member, _balanced
 from prep.job import graph
+from prep.job.step import Step
 from prep.records import tfrecord
 from prep.scans import streams
 from tests.helpers import add_case, cohort, convert, read_json, volumes, write_csv
@@ -76,9 +75,9 @@ def test_a_dry_run_builds_the_job_with_our_image_and_opens_no_bucket(built):
         for out in step.outputs.values()
     }
     for name in ("Survey", "Write"):
-        step = next(one for one in makers.values() if one.unique_name.startswith(f"{name}/"))
-        (unpacked,) = (makers[one] for key, one in step.inputs.items() if "side" not in key)
-        assert "group_by_key" in makers[next(iter(unpacked.inputs.values()))].spec.urn
+        step = next(one for one in makers.values() if one.unique_name == name)
+        (given,) = step.inputs.values()
+        assert "group_by_key" in makers[given].spec.urn
 
 
 @pytest.mark.parametrize(
@@ -157,20 +156,32 @@ def test_the_launch_command_feeds_the_template_which_builds_the_job(built, tmp_p
 
 def test_the_image_has_conversions_dependencies_and_no_others():
     project = (ROOT / "pyproject.toml").read_text()
-    conversion = tomllib.loads(project.partition("    # Training")[0] + "]")["project"]
+    conversion = tomllib.loads(project.partition("    # Predicting")[0] + "]")["project"]
     lines = (ROOT / "pipelines/dataflow/requirements.txt").read_text().splitlines()
     assert lines[1:] == conversion["dependencies"]
 
 
+def test_the_slim_install_lacks_only_beam_and_the_training_frameworks():
+    full, slim = (
+        tomllib.loads((ROOT / name / "pyproject.toml").read_text())["project"]
+        for name in (".", "pipelines/slim")
+    )
+    lacking = {
+        re.match(r"[\w-]+", one)[0] for one in {*full["dependencies"]} ^ {*slim["dependencies"]}
+    }
+    assert lacking == {"apache-beam", "keras", "optree", "tensorboard", "tensorflow"}
+    assert all(full[key] == slim[key] for key in ("name", "version", "requires-python", "scripts"))
+
+
 def around_steps(monkeypatch, wrapper):
-    process = graph._Step.process
+    process = Step.process
 
-    def wrapped(step, element, *side):
-        # Beam's lazy side inputs can be read only in its own thread.
-        side = [list(one) if isinstance(one, Iterable) else one for one in side]
-        return wrapper(step, lambda: process(step, element, *side))
+    def wrapped(step, element):
+        # Beam's lazy groups can be read only in its own thread.
+        key, parcels = element[0], list(element[1])
+        return wrapper(step, lambda: process(step, (key, parcels)))
 
-    monkeypatch.setattr(graph._Step, "process", wrapped)
+    monkeypatch.setattr(Step, "process", wrapped)
 
 
 def test_no_voxels_pass_between_steps(tmp_path, monkeypatch):
@@ -179,36 +190,39 @@ def test_no_voxels_pass_between_steps(tmp_path, monkeypatch):
     def measured(step, process):
         outputs = process()
         for one in outputs:
-            value = one.value if isinstance(one, beam.pvalue.TaggedOutput) else one
-            sizes[type(step).__name__] += len(pickle.dumps(value))
+            sizes[type(step).__name__] += len(pickle.dumps(one))
         return outputs
 
     around_steps(monkeypatch, measured)
     image, mask = volumes(0, (100, 100, 100))
     assert convert([add_case(tmp_path, "ct", image * 5 - 1000, mask)], tmp_path / "data") == 0
-    assert len(sizes) == 4 and sum(sizes.values()) < 15_000 < image.nbytes / 100
+    assert len(sizes) == 5 and sum(sizes.values()) < 19_000 < image.nbytes / 100
 
 
 def test_histograms_merge_alike_in_any_order_and_grouping():
-    from prep.survey.intensities import BINS, histogram_of
+    from prep.survey.intensities import BINS, histogram_of, merge, occupied
 
-    random, merge = np.random.default_rng(0), graph._MergeHistograms()
-    parts = [((1, 0, True), histogram_of(random.normal(n, 300, 999))) for n in range(40)]
-    whole = merge.add_inputs(merge.create_accumulator(), parts)
-    halves = [merge.add_inputs({}, parts[start::-2]) for start in (39, 38)]
-    (total,) = merge.merge_accumulators(halves).values()
-    assert total.shape == (BINS,) and (total == whole[1, 0, True]).all()
+    def merged(parts):
+        totals = {}
+        for part in parts:
+            merge(totals, part)
+        return totals
+
+    random = np.random.default_rng(0)
+    parts = [{"a": histogram_of(random.normal(n, 300, 999)).occupied} for n in range(40)]
+    total = merged(occupied(merged(parts[start::-2])) for start in (39, 38))["a"]
+    assert total.shape == (BINS,) and (total == merged(parts)["a"]).all()
 
 
-def test_every_task_may_run_twice_at_once(tmp_path, monkeypatch):
+def test_every_task_may_run_and_deliver_twice_at_once(tmp_path, monkeypatch):
     rows = cohort(tmp_path, 6)
     assert convert(rows, tmp_path / "once") == 0
 
-    def twice(_, process):
+    def twice(step, process):
         with ThreadPoolExecutor(1) as pool:
             other, outputs = pool.submit(process), process()
-        other.result()
-        return outputs
+        # The last step's output is no parcel.
+        return outputs + other.result() * (step.stage != "finish")
 
     around_steps(monkeypatch, twice)
     assert convert(rows, tmp_path / "twice") == 0

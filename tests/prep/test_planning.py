@@ -10,7 +10,7 @@ from prep.planning.derive import choose_spacing
 from prep.planning.network import design_network, shrink_patch, suggest_batch_size, total_stride
 from prep.planning.sides import sided_pairs
 from prep.sources.splits import TRAIN_ONLY, Splits
-from prep.survey.intensities import BINS, histogram_of, window_of
+from prep.survey.intensities import BINS, histogram_of, merge, window_of
 from prep.survey.measure import LabelSummary
 from tests.prep.summaries import summary, surveyed
 
@@ -48,7 +48,7 @@ def test_spacing_is_the_median_except_on_a_coarse_axis():
 def test_the_ct_window_weighs_cases_alike():
     total = np.zeros(BINS, np.int64)
     for values in (np.repeat(np.arange(0.0, 1000), 50), np.arange(1000.0, 2000)):
-        histogram_of(values).add_to(total)
+        merge({"one": total}, {"one": histogram_of(values).occupied})
     window = window_of(total)
     assert (window.low, window.high, window.mean, window.std) == pytest.approx(
         (10, 1990, 999.5, 577.35), abs=1.01

@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 
 from tests.helpers import AFFINE, add_case, cohort, convert, save, volumes
 from tests.train.runs import TINY, run_train
+from train.export.run import export_model
 
 
 @pytest.fixture(scope="session")
@@ -37,3 +40,11 @@ def run(tmp_path_factory):
         == 0
     )
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def export(run):
+    """Of `run`, without the SavedModel, which is slow to write. Tests must not change it."""
+    with mock.patch("train.export.run.is_installed", return_value=False):
+        export_model(run, run.parent / "slim-export")
+    return run.parent / "slim-export"

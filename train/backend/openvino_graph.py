@@ -2,8 +2,8 @@
 
 import importlib
 import sys
+import threading
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from prep.planning.network import total_stride
 from prep.scans.grid import Shape
 from train.config.covariates import width_of
 from train.config.run_folder import RunConfig, check_weights
+from train.config.settings import Stretch
 from train.model.wiring import CONDITION, EPSILON, SLOPE, Layers, features
 
 # Importing this part of OpenVINO sends a usage event to Google Analytics. The runtime itself sends
@@ -21,19 +22,19 @@ _CONVERTER = "openvino.tools.ovc"
 # Between batch × X × Y × Z × C and batch × C × Z × Y × X, either way. Z is often the shortest axis,
 # and convolutions are quickest along a long last one.
 _SWAP = [0, 4, 3, 2, 1]
+_importing = threading.Lock()
 
 
-@cache
 def import_openvino() -> Any:
-    if "openvino" in sys.modules:
-        return sys.modules["openvino"]
-    sys.modules[_CONVERTER] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("openvino")
-    except ImportError:
-        raise UsageError("this needs OpenVINO. Run: pip install openvino") from None
-    finally:
-        del sys.modules[_CONVERTER]
+    with _importing:
+        is_kept_out = sys.modules.setdefault(_CONVERTER, None) is None  # type: ignore[arg-type]
+        try:
+            return importlib.import_module("openvino")
+        except ImportError:
+            raise UsageError("this needs OpenVINO. Run: pip install openvino") from None
+        finally:
+            if is_kept_out:
+                del sys.modules[_CONVERTER]
 
 
 def build_model(
@@ -84,11 +85,12 @@ def build_model(
         )
         return ops.add(ops.multiply(x, ops.add(gain, np.float32(1))), shift)
 
+    def stretch(x: Any, one: Stretch) -> Any:
+        centred = ops.subtract(ops.gather(x, [one.channel], 1), np.float32(one.centre))
+        return ops.tanh(ops.divide(centred, np.float32(one.width)))
+
     x = ops.transpose(image, _SWAP)
-    stretched = [
-        ops.tanh((ops.gather(x, [one.channel], 1) - np.float32(one.centre)) / np.float32(one.width))
-        for one in settings.stretch
-    ]
+    stretched = [stretch(x, one) for one in settings.stretch]
     x = ops.concat([x, *stretched], 1) if stretched else x
     padding = (-np.array(window) % total_stride(settings.network))[::-1].tolist()
     x = ops.pad(x, [0] * 5, [0, 0, *padding], "constant") if any(padding) else x

@@ -16,7 +16,7 @@ from prep.records.record import Record, make_record
 from prep.scans.nifti import scan_of_image
 from prep.sources.arrays import ArrayCase, checked_case, covariate_texts, nifti_of
 from prep.sources.case import Case, Description
-from prep.survey.intensities import BINS, HistogramKey, intensities_of
+from prep.survey.intensities import HistogramKey, intensities_of, merge
 from prep.survey.measure import SurveySettings, survey_loaded
 from train.model.shapes import ShapeError
 
@@ -100,5 +100,5 @@ def plan_from(elements: Sequence[Element], description: Description) -> Plan:
         assert survey.summary is not None
         summaries.append(survey.summary)
         for key, histogram in survey.histograms:
-            histogram.add_to(totals.setdefault(key, np.zeros(BINS, np.int64)))
+            merge(totals, {key: histogram.occupied})
     return derive_plan(summaries, totals, description)

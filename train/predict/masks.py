@@ -1,7 +1,7 @@
 """`python -m train predict`: a mask for each scan of a source."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -14,6 +14,7 @@ from prep.outputs.rule import Outputs, locked
 from prep.plan import Plan
 from prep.remote import require_local
 from prep.sources.case import UNUSED_FILES, Case, ListingOptions, Source, paths_of
+from prep.sources.headers import MOST_UNREAD, Batch, Unread
 from prep.sources.listing import list_source
 from prep.storage import Storage
 from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memory
@@ -52,9 +53,14 @@ def predict_source(
     folder: str,
     listing: ListingOptions,
     options: Options,
-    run: Callable[[Steps, Sequence[Case]], Iterator[Outcome]] = on_this_machine,
+    run: Callable[[Steps, Sequence[Case]], Iterable[Outcome]] = on_this_machine,
+    read_headers: Callable[[Sequence[Batch], str], None] | None = None,
 ) -> int:
-    """Writes a mask into `folder` for each usable scan, and returns the number rejected."""
+    """Writes a mask into `folder` for each usable scan, and returns the number rejected.
+
+    `run` does the work on the scans. `read_headers` fills the cache of DICOM headers, if many are
+    missing from it.
+    """
     storage, running = Storage(), options.running
     require_local(folder)
     ensemble = open_ensemble(model_storage(), models, clean_up=running.clean_up)
@@ -62,7 +68,13 @@ def predict_source(
     listing = msgspec.structs.replace(
         listing, output=os.path.abspath(folder), predict_channels=len(names), predict_names=names
     )
-    listed = list_source(storage, source, listing)
+    try:
+        most = MOST_UNREAD if read_headers else None
+        listed = list_source(storage, source, msgspec.structs.replace(listing, most_unread=most))
+    except Unread as unread:
+        assert read_headers
+        read_headers(unread.batches, listing.cache)
+        listed = list_source(storage, source, listing)
     print_findings([one for one in listed.description.warnings if one.code in UNUSED_FILES])
     encoding, columns = ensemble.configs[0].encoding, listed.description.columns
     require_columns(encoding, columns, "Give a CSV with such a column as --input.")

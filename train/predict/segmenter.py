@@ -3,11 +3,13 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import nibabel
 import numpy as np
 
+from prep import machine
 from prep.audit.unlike_plan import unlike_plan
 from prep.findings import BadCase, Finding, UsageError
 from prep.loading.load import faults_as_bad_case, open_case
@@ -40,12 +42,17 @@ class Input(NamedTuple):
     warnings: tuple[Finding, ...]
 
 
-def load_input(images: Sequence[str | Series | Scan], plan: Plan, *, align: bool) -> Input:
+def load_input(
+    images: Sequence[str | Series | Scan], plan: Plan, *, align: bool, held: ExitStack | None = None
+) -> Input:
+    """With `held`, it first waits at the memory gate, and keeps its place until that is closed."""
     first = images[0] if images else ""
     try:
         with faults_as_bad_case(first.path if isinstance(first, Scan) else name_of(first)):
             opened = open_case(images, align=align)
             check_channels(opened.channels, plan)
+            if held is not None:
+                held.enter_context(machine.gate().reserve(2 * opened.working_bytes))
             loaded = opened.load()
     except PermissionError as error:
         raise unreadable(error) from None

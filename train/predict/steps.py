@@ -1,6 +1,7 @@
 """Takes cases from their files to their masks, on this machine or on a cluster's worker."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import msgspec
@@ -67,10 +68,11 @@ class Steps:
         return ahead(self._write, map(self._predict, ahead(self._load, cases)))
 
     def run_one(self, case: Case) -> Outcome:
-        """For a worker that may hold only one scan."""
-        return self._write(self._predict(self._load(case)))
+        """For a worker, whose threads hold as many scans as its memory allows."""
+        with ExitStack() as held:
+            return self._write(self._predict(self._load(case, held)))
 
-    def _load(self, case: Case) -> _Item:
+    def _load(self, case: Case, held: ExitStack | None = None) -> _Item:
         item = _Item(case)
         if case.fault:
             return item.reject(case.fault)
@@ -85,7 +87,7 @@ class Steps:
                 # Its warnings were told when it was predicted, and the review list has them.
                 return _Item(case, msgspec.structs.replace(old, findings=(), is_new=False))
             warnings = self.ensemble.covariate_warnings(case.covariates)
-            item.given = load_input(case.inputs, self.ensemble.plan, align=self.align)
+            item.given = load_input(case.inputs, self.ensemble.plan, align=self.align, held=held)
         except PermissionError as error:
             return item.reject(unreadable(error).finding)
         except BadCase as error:

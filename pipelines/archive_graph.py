@@ -1,0 +1,123 @@
+"""The Beam graph of `predict-archive`: deal out parcels, work on each, and collect the results."""
+
+import os
+import pickle
+import shutil
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import msgspec
+
+from prep.findings import JobError
+from prep.job.events import Events
+from prep.job.step import Step, chain, in_parcels
+from prep.job.watch import Build, Delivered
+from prep.outputs.receipts import RECEIPTS_FOLDER
+from prep.sources.case import Case
+from prep.sources.headers import Batch, Headers
+from prep.storage import Storage, exclusive
+from train.predict.ensemble import open_ensemble
+from train.predict.outcome import Outcome
+from train.predict.output import MaskFolder
+from train.predict.runtime import Running, start_predictor
+from train.predict.steps import Steps
+
+# Each thread of a worker keeps the model that it last used.
+_this_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Workers:
+    run: Callable[[Build, str, int], Delivered]
+    folder: str
+    models: tuple[str, ...]
+    running: Running
+
+    def predict(self, steps: Steps, cases: Sequence[Case]) -> list[Outcome]:
+        running = replace(self.running, threads=1)
+        work = _Prediction(
+            self.models, steps.ensemble.digest, running, steps.output, steps.corrected, steps.align
+        )
+        return msgspec.convert(self._map("Predicting", work, cases), list[Outcome], str_keys=True)
+
+    def read_headers(self, batches: Sequence[Batch], cache: str) -> None:
+        with exclusive(self.folder):
+            self._map("Reading headers", partial(_read_headers, cache), batches)
+
+    def _map(self, title: str, work: Callable[[Any], object], items: Sequence[object]) -> Any:
+        """The items go by the shared disk: an archive's file names would fill a scheduler."""
+        folder = os.path.join(self.folder, RECEIPTS_FOLDER, "parcels")
+        paths = [os.path.join(folder, str(n)) for n in range(len(in_parcels(items)))]
+
+        def build(pipeline: Any, events: Events) -> None:
+            deal = _Deal(events, title, len(items), paths)
+            chain(pipeline, [deal, _Work(events, work), _Collect(events)])
+
+        try:
+            for path, parcel in zip(paths, in_parcels(items), strict=True):
+                Storage().write(path, pickle.dumps(parcel), durable=False)
+            return self.run(build, self.folder, len(items)).result
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class _Prediction:
+    """What a worker needs to make its own `Steps`. It reads the weights from the disk."""
+
+    models: tuple[str, ...]
+    digest: str
+    running: Running
+    output: MaskFolder
+    corrected: Mapping[str, str]
+    align: bool
+
+    def __call__(self, case: Case) -> Outcome:
+        if getattr(_this_thread, "key", None) != (key := (self.digest, self.running)):
+            ensemble = open_ensemble(Storage(), self.models, clean_up=self.running.clean_up)
+            if ensemble.digest != self.digest:
+                raise JobError(f"{self.models[0]} changed while the job ran. Run it again.")
+            predictor = cache(partial(start_predictor, ensemble, self.running, for_command=False))
+            _this_thread.key, _this_thread.model = key, (ensemble, predictor)
+        ensemble, predictor = _this_thread.model
+        return Steps(ensemble, self.output, predictor, self.corrected, self.align).run_one(case)
+
+
+def _read_headers(cache: str, batch: Batch) -> None:
+    Headers(Storage(), batch.keywords, cache).read(batch)
+
+
+class _Deal(Step):
+    gathers = True
+
+    def __init__(self, events: Events, title: str, items: int, paths: Sequence[str]) -> None:
+        super().__init__(events)
+        self.title, self.items, self.paths = title, items, paths
+
+    def run(self, counts: Counter[str], contents: Iterator[Any]) -> Sequence[str]:
+        self.events.send("stage", [self.title, self.items])
+        return self.paths
+
+
+class _Work(Step):
+    def __init__(self, events: Events, work: Callable[[Any], object]) -> None:
+        super().__init__(events)
+        self.work = work
+
+    def run(self, counts: Counter[str], contents: Iterator[Any]) -> Iterator[list[object]]:
+        results = []
+        for item in pickle.loads(Storage().read(next(contents))):
+            results.append(self.work(item))
+            self.events.send("done", 1)
+        yield results
+
+
+class _Collect(Step):
+    gathers = True
+
+    def run(self, counts: Counter[str], contents: Iterator[Any]) -> Iterator[list[object]]:
+        yield [result for results in contents for result in results]

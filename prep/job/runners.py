@@ -1,0 +1,56 @@
+"""Chooses the runner for a graph that this command waits for: threads here, or Dask."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from prep.findings import UsageError
+from prep.job.options import checked_options, has_dask, import_beam
+from prep.limits import MAX_LOCAL_WORKERS
+
+if TYPE_CHECKING:
+    from prep.job.watch import Build, Delivered
+
+DATAFLOW, DASK, LOCAL = "dataflow", "dask", "direct"
+_NAMES = {DATAFLOW: DATAFLOW, DASK: DASK, LOCAL: LOCAL, "fnapi": LOCAL, "bundlebaseddirect": LOCAL}
+
+
+def runner_of(beam_arguments: Sequence[str], workers: int | None) -> str:
+    """It refuses what can be refused before Beam is loaded."""
+    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    parser.add_argument("--runner", default=LOCAL)
+    given = parser.parse_known_args(beam_arguments)[0].runner
+    if (runner := _NAMES.get(given.lower().removesuffix("runner"))) is None:
+        raise UsageError(
+            f"--runner {given} is not supported. Use DaskRunner or DataflowRunner, or leave it out "
+            "to run on this machine."
+        )
+    if runner != DASK and any(word.startswith("--dask_") for word in beam_arguments):
+        raise UsageError("Dask's options need --runner DaskRunner.")
+    if runner == DASK and not has_dask():
+        raise UsageError("--runner DaskRunner needs the dask extra: pip install '.[dask]'.")
+    if workers is not None and workers > MAX_LOCAL_WORKERS and runner != DATAFLOW:
+        raise UsageError(
+            f"--workers is {workers:,}, over the limit of {MAX_LOCAL_WORKERS:,} on one machine."
+        )
+    return runner
+
+
+def prepared(
+    beam_arguments: Sequence[str], workers: int | None
+) -> Callable[["Build", str, int], "Delivered"]:
+    """Checks Beam's options. The result takes a graph, its output folder and about its cases."""
+    runner = runner_of(beam_arguments, workers)
+    import_beam()
+    checked_options(beam_arguments)
+
+    def run(build: "Build", output: str, items: int) -> "Delivered":
+        if runner == DASK:
+            from prep.job.on_dask import run_on_dask
+
+            return run_on_dask(build, checked_options(beam_arguments), workers, output, items)
+        from prep.job.local import run_locally
+
+        return run_locally(build, beam_arguments, workers)
+
+    return run

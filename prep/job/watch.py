@@ -1,0 +1,115 @@
+"""Follows a graph while it runs: its progress, its errors and its result."""
+
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+
+from prep.console import progress_bar
+from prep.findings import JobError, UsageError
+from prep.job.events import EventReader, Events, explain
+
+_POLL_SECONDS = 0.05
+_WIND_DOWN_SECONDS = 20
+# Adds a job's steps to a pipeline.
+Build = Callable[[beam.Pipeline, Events], None]
+
+
+class Delivered(NamedTuple):
+    """`result` is as JSON gives it."""
+
+    result: Any
+    counters: dict[str, int]
+
+
+def watched(
+    run: Callable[[Events], None], look: Callable[[], None], stop: Callable[[], bool]
+) -> Delivered:
+    """Calls `run` in a thread. `look` is called often, and raises if the job cannot end. `stop`
+    ends what is left of it, and says whether `run` is then not worth waiting for.
+    """
+    failures: list[Exception] = []
+
+    def guarded(events: Events) -> None:
+        try:
+            run(events)
+        except Exception as error:
+            failures.append(error)
+
+    # In memory where possible, so that the message of a full disk still gets through.
+    scratch = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    file = tempfile.NamedTemporaryFile(prefix="voxshard-", dir=scratch)  # noqa: SIM115
+    runner = threading.Thread(target=guarded, args=[Events(file.name)], daemon=True)
+    with _beam_quiet():
+        try:
+            with file:
+                runner.start()
+                delivered = _follow(EventReader(file.name), runner, look)
+        finally:
+            # With the file gone, threads stop after their current case. The output stays locked
+            # until then.
+            if runner.is_alive():
+                runner.join(1 if stop() else _WIND_DOWN_SECONDS)
+    if delivered is not None:
+        return delivered
+    if isinstance(failures[0], OSError | MemoryError):
+        raise JobError(explain(failures[0]))
+    raise failures[0]
+
+
+@contextmanager
+def _beam_quiet() -> Iterator[None]:
+    """Beam prints each failure from several threads; the launcher tells it once.
+
+    Beam also warns that its in-memory mode is not parallel. It is, with a thread for each worker,
+    and unlike the other modes it listens on no port.
+    """
+    logger = logging.getLogger("apache_beam")
+    level, hook = logger.level, threading.excepthook
+    logger.setLevel(logging.CRITICAL)
+    threading.excepthook = lambda _: None
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        threading.excepthook = hook
+
+
+def _follow(
+    reader: EventReader, runner: threading.Thread, look: Callable[[], None]
+) -> Delivered | None:
+    bar: Any = None
+    try:
+        while True:
+            runner.join(_POLL_SECONDS)
+            # Looked at before reading, so that the last words of a job are never missed.
+            ended = not runner.is_alive()
+            for kind, value in reader.read():
+                if kind == "result":
+                    runner.join(_WIND_DOWN_SECONDS)
+                    if bar is not None:  # A cluster's last news may come after its result.
+                        bar.update(bar.total - bar.n)
+                    return Delivered(*value)
+                if kind.endswith("error"):
+                    raise UsageError(value) if kind == "usage-error" else JobError(value)
+                if kind == "stage":
+                    if bar is not None:
+                        bar.close()
+                    bar = progress_bar(*value)
+                elif bar is None:
+                    continue
+                elif kind == "done":  # A cluster does the work of a lost worker again.
+                    bar.update(min(value, bar.total - bar.n))
+                elif kind == "skipped":  # Took no time, so it must not count towards the pace.
+                    bar.total = max(bar.n, bar.total - value)
+            if ended:
+                return None
+            look()
+    finally:
+        if bar is not None:
+            bar.close()
