@@ -20,6 +20,7 @@ from prep.outputs.receipts import RECEIPTS_FOLDER
 from prep.sources.case import Case
 from prep.sources.headers import Batch, Headers
 from prep.storage import Storage, exclusive
+from train.backend.on_openvino import window_bytes
 from train.predict.ensemble import open_ensemble
 from train.predict.outcome import Outcome
 from train.predict.output import MaskFolder
@@ -32,7 +33,7 @@ _this_thread = threading.local()
 
 @dataclass(frozen=True)
 class Workers:
-    run: Callable[[Build, str, int], Delivered]
+    run: Callable[[Build, str, int, int], Delivered]
     folder: str
     models: tuple[str, ...]
     running: Running
@@ -42,13 +43,18 @@ class Workers:
         work = _Prediction(
             self.models, steps.ensemble.digest, running, steps.output, steps.corrected, steps.align
         )
-        return msgspec.convert(self._map("Predicting", work, cases), list[Outcome], str_keys=True)
+        held_bytes = 2 * sum(map(window_bytes, steps.ensemble.configs))
+        return msgspec.convert(
+            self._map("Predicting", work, cases, held_bytes), list[Outcome], str_keys=True
+        )
 
     def read_headers(self, batches: Sequence[Batch], cache: str) -> None:
         with exclusive(self.folder):
-            self._map("Reading headers", partial(_read_headers, cache), batches)
+            self._map("Reading headers", partial(_read_headers, cache), batches, 0)
 
-    def _map(self, title: str, work: Callable[[Any], object], items: Sequence[object]) -> Any:
+    def _map(
+        self, title: str, work: Callable[[Any], object], items: Sequence[object], held_bytes: int
+    ) -> Any:
         """The items go by the shared disk: an archive's file names would fill a scheduler."""
         folder = os.path.join(self.folder, RECEIPTS_FOLDER, "parcels")
         paths = [os.path.join(folder, str(n)) for n in range(len(in_parcels(items)))]
@@ -60,7 +66,7 @@ class Workers:
         try:
             for path, parcel in zip(paths, in_parcels(items), strict=True):
                 Storage().write(path, pickle.dumps(parcel), durable=False)
-            return self.run(build, self.folder, len(items)).result
+            return self.run(build, self.folder, len(items), held_bytes).result
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -20,12 +20,14 @@ _WORKER_BYTES = 512 << 20
 _WORKER_COMMAND = "apache_beam.runners.worker.sdk_worker_main"
 
 
-def run_locally(build: Build, beam_arguments: Sequence[str], workers: int | None) -> Delivered:
+def run_locally(
+    build: Build, beam_arguments: Sequence[str], workers: int | None, held_bytes: int
+) -> Delivered:
     options = checked_options(beam_arguments)
     direct = options.view_as(DirectOptions)
     if workers or not any(word.startswith("--direct_num_workers") for word in beam_arguments):
         direct.direct_num_workers = workers or max(
-            1, min(machine.cores(), machine.available_bytes() // _WORKER_BYTES)
+            1, min(machine.cores(), machine.available_bytes() // (_WORKER_BYTES + held_bytes))
         )
 
     def run(events: Events) -> None:

@@ -78,7 +78,12 @@ class _ClusterEvents(Events):
 
 
 def run_on_dask(
-    build: Build, options: PipelineOptions, workers: int | None, output: str, items: int
+    build: Build,
+    options: PipelineOptions,
+    workers: int | None,
+    output: str,
+    items: int,
+    held_bytes: int,
 ) -> Delivered:
     """`items` is about the number of cases. The caller holds the lock of `output`."""
     own = options.view_as(dask_runner.DaskOptions)
@@ -90,7 +95,7 @@ def run_on_dask(
     with ExitStack() as held:
         held.enter_context(_dask_quiet())
         if not joins:
-            own.address = held.enter_context(_local_cluster(workers)).scheduler_address
+            own.address = held.enter_context(_local_cluster(workers, held_bytes)).scheduler_address
         client = held.enter_context(_connected(own))
         cluster = _Cluster(client)
         cluster.look()
@@ -143,9 +148,9 @@ def _by_key(pairs: Iterable[tuple[int, Any]]) -> list[tuple[int, list[bytes]]]:
 
 
 @contextmanager
-def _local_cluster(workers: int | None) -> Iterator[Any]:
+def _local_cluster(workers: int | None, held_bytes: int) -> Iterator[Any]:
     free = machine.available_bytes()
-    count = workers or max(1, min(machine.cores(), free // _WORKER_BYTES))
+    count = workers or max(1, min(machine.cores(), free // (_WORKER_BYTES + held_bytes)))
     with (
         dask.config.set(_LOCAL_SETTINGS),
         # Given no host, Dask listens on the interface that leads to the internet.

@@ -36,21 +36,23 @@ def runner_of(beam_arguments: Sequence[str], workers: int | None) -> str:
     return runner
 
 
-def prepared(
-    beam_arguments: Sequence[str], workers: int | None
-) -> Callable[["Build", str, int], "Delivered"]:
-    """Checks Beam's options. The result takes a graph, its output folder and about its cases."""
+def prepared(beam_arguments: Sequence[str], workers: int | None) -> Callable[..., "Delivered"]:
+    """Checks Beam's options. The result takes a graph, its output folder, about its number of
+    cases, and the memory that each worker holds besides its scans.
+    """
     runner = runner_of(beam_arguments, workers)
     import_beam()
     checked_options(beam_arguments)
 
-    def run(build: "Build", output: str, items: int) -> "Delivered":
+    def run(build: "Build", output: str, items: int, held_bytes: int = 0) -> "Delivered":
         if runner == DASK:
             from prep.job.on_dask import run_on_dask
 
-            return run_on_dask(build, checked_options(beam_arguments), workers, output, items)
+            return run_on_dask(
+                build, checked_options(beam_arguments), workers, output, items, held_bytes
+            )
         from prep.job.local import run_locally
 
-        return run_locally(build, beam_arguments, workers)
+        return run_locally(build, beam_arguments, workers, held_bytes)
 
     return run

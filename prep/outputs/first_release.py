@@ -27,7 +27,11 @@ _STARTS = {
         "plan.json": _PLAN,
     },
     "extract": {".nii.gz": _GZIP},
-    "train": {"config.json": _VERSIONED + b"settings", "metrics.json": _SCORES},
+    "train": {
+        "config.json": _VERSIONED + b"settings",
+        "metrics.json": _SCORES,
+        "report.html": _PAGE + b"training run",
+    },
     "preview": {"": rb"\x89PNG.{8}IHDR\x00\x00\x05\x6a\x00\x00\x03\xcc\x08\x02.{11}IDAT"},
     "cross-validate": {
         "ensemble.json": _VERSIONED + b"runs",
@@ -38,6 +42,8 @@ _STARTS = {
     "predict": {
         "volumes.csv": _CSV + rb"case,label,name,volume_ml\r\n",
         "rejected.csv": _FINDINGS,
+        "review.csv": _CSV + rb"case,doubt,certainty,agreement,kinds,reason\r\n",
+        "report.html": _PAGE + rb"[\d,]+ masks? to check first",
         ".nii.gz": _GZIP,
     },
     "evaluate": {

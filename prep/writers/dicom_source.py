@@ -1,12 +1,13 @@
 """The series that a DICOM result refers to, and what both kinds of result say of themselves."""
 
+import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import highdicom
-from pydicom import uid
+from pydicom import uid, valuerep
 
 from prep.findings import BadCase
 from prep.scans.dicom.file import dicom_errors, read_dicom
@@ -24,6 +25,23 @@ _MAY_BE_EMPTY = (
 _NEEDED = (
     "SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID",
 )  # fmt: skip
+
+
+def _parses(kind: Callable[[str], object]) -> Callable[[str], bool]:
+    def is_valid(text: str) -> bool:
+        with suppress(ValueError):
+            return kind(text) is not None
+        return False
+
+    return is_valid
+
+
+_CHECKED = {
+    "PatientBirthDate": _parses(valuerep.DA),
+    "StudyDate": _parses(valuerep.DA),
+    "StudyTime": _parses(valuerep.TM),
+    "PatientSex": ("M", "F", "O").__contains__,
+}
 
 # It warns of each value of the source that bends the standard, and quotes it.
 warnings.filterwarnings("ignore", module=r"highdicom\b|prep\.writers\b")
@@ -43,6 +61,14 @@ def source_headers(scan: Scan) -> dict[str, Any]:
         first.update({name: None for name in _MAY_BE_EMPTY if name not in first})
         # Some systems write more than the standard allows. The UID is what identifies a study.
         first.StudyID = str(first.StudyID or "")[:16]
+        for name, is_valid in _CHECKED.items():
+            # Old systems write 1953.06.07 and 10:11:12, and anonymisers write zeros.
+            text = re.sub("[.]" if "Date" in name else ":", "", str(first.get(name) or "").strip())
+            setattr(first, name, text if is_valid(text) else None)
+        # Slices may differ in the last digit, which the reader has allowed and highdicom does not.
+        for name in (name for name in ("ImageOrientationPatient", "PixelSpacing") if name in first):
+            for other in headers.values():
+                other[name] = first[name]
     return headers
 
 

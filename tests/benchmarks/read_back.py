@@ -43,6 +43,9 @@ def turned(source, folder, turn):
         for tag in ("ImagePositionPatient", "ImageOrientationPatient"):
             values = np.reshape(data[tag].value, (-1, 3)).astype(float) @ turn.T
             data[tag].value = values.round(7).ravel().tolist()
+        # rt-utils takes rows for columns unless they are as many.
+        pixels, side = data.pixel_array, min(data.Rows, data.Columns)
+        data.PixelData, data.Rows, data.Columns = pixels[:side, :side].tobytes(), side, side
         data.save_as(folder / path.name)
     return str(folder)
 

@@ -159,3 +159,15 @@ def test_results_on_real_series_are_valid_dicom_and_convert_again(real_data, tmp
         assert [line for line in said.splitlines() if line.startswith("Error")] == []
         again = open_case([scan], str(path)).load().mask
         np.testing.assert_array_equal(again.classes, scan.grid.orientation_to().apply(mask))
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value")
+@pytest.mark.parametrize("write", [dicom_seg, rtstruct])
+def test_tags_that_bend_the_standard_are_mended(tmp_path, write):
+    bent = {"PatientBirthDate": "00000000", "PatientSex": "U", "StudyTime": "10:11:12"}
+    segments = segments_on(tmp_path, **bent)
+    other = pydicom.dcmread(path := segments.scan.frames[2].path)
+    other.ImageOrientationPatient[1] = 1e-6
+    other.save_as(path)
+    result = pydicom.dcmread(io.BytesIO(write(segments)))
+    assert [str(result.get(name) or "") for name in bent] == ["", "", "101112"]

@@ -40,7 +40,8 @@ def on_jax(data, run, folder):
     assert command(*flags, "--output", folder / "timed", "--minutes", 0.05) == 0
     scans = ("--input", run.parent / "cases.csv", "--precision", "float32", "--probabilities")
     assert command("predict", "--model", run, *scans, "--output", folder / "masks") == 0
-    assert command("export", "--model", run, "--output", folder / "export") == 2
+    assert command("export", "--model", run, "--output", folder / "export", "--onnx") == 2
+    assert command("export", "--model", run, "--output", folder / "export") == 0
 
     from prep.storage import Storage
     from tests.train.runs import as_gpu

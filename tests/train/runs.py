@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+from unittest import mock
 
 import numpy as np
+import pytest
 
 import train.cli
 from tests.helpers import read_json
@@ -105,3 +107,10 @@ def take_no_steps(monkeypatch, seen=None):
 def exhaust_memory(*_, **__):
     """TensorFlow's own allocator would first wait ten seconds."""
     return np.empty(2**60, np.uint8)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def every_window():
+    """The host would else skip those that are empty."""
+    with mock.patch("train.predict.on_host.background_answer", return_value=None):
+        yield

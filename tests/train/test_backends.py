@@ -88,7 +88,7 @@ def test_budgets_and_folds_work_without_tensorflow_and_what_needs_it_says_so(fol
     assert len(read_json(folder / "folds/validation/metrics.json")["cases"]) == 10
     assert sum(read_json(folder / "timed/config.json")["settings"]["pace"]) > 0
     log = (folder / "jax.log").read_text()
-    assert "exporting needs TensorFlow" in log and "tensorflow is not installed. Run: pip" in log
+    assert "ONNX needs TensorFlow" in log and "tensorflow is not installed. Run: pip" in log
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])

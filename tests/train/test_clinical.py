@@ -100,7 +100,8 @@ def test_predict_and_evaluate_read_the_export_and_agree_with_test(folder, tmp_pa
     assert predict(folder / "run", source, masks) == 0
     np.testing.assert_allclose(nibabel.load(masks / "c10.nii.gz").affine, ras(), atol=1e-4)
     scoring = "evaluate", "--predictions", masks, "--truth", source, "--output", tmp_path / "a"
-    assert command(*scoring, "--structures", "tumour=gtv,liver") == 2
+    assert command(*scoring, "--structures", "tumour=gtv,liver") == 0
+    reordered = read_json(tmp_path / "a/metrics.json")["labels"]
     assert command(*scoring, *SPEC) == 0
     assert (
         command(
@@ -108,6 +109,7 @@ def test_predict_and_evaluate_read_the_export_and_agree_with_test(folder, tmp_pa
         )
         == 0
     )
+    assert reordered["2"] == read_json(tmp_path / "a/metrics.json")["labels"]["1"]
     first, second = (read_json(tmp_path / name / "metrics.json")["cases"] for name in "ab")
     assert [one["dice"] for one in first] == [one["dice"] for one in second]
 

@@ -16,7 +16,12 @@ from prep.plan import Label
 from prep.scans.grid import Grid, whole
 from prep.storage import Storage
 from tests.helpers import add_case, convert, read_json, records
-from tests.train.runs import predict, run_train, variant
+from tests.train.runs import (
+    every_window,  # noqa: F401
+    predict,
+    run_train,
+    variant,
+)
 from train.backend.blend import Blender
 from train.backend.forward import Forward
 from train.backend.startup import find_backend
@@ -47,7 +52,7 @@ class Threshold:
         }
         self.config = replace(base, plan=plan, settings=replace(base.settings, **usual | settings))
 
-    def __call__(self, windows, covariates):
+    def __call__(self, windows, covariates, copies):
         self.windows += len(windows)
         windows = np.asarray(windows)
         return np.concatenate([LEVEL - windows, windows - LEVEL], axis=-1).astype(np.float32)

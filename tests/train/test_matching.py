@@ -46,6 +46,31 @@ def test_numbered_predictions_are_matched_to_the_truth(tmp_path, values, names, 
     assert not read_csv(tmp_path / "scores/findings.csv")
 
 
+@pytest.mark.parametrize(
+    ("names", "spec"),
+    [
+        (["liver", "tumour", "spleen"], "liver=1+2,spleen=3"),
+        (["label 1", "label 2", "label 3"], "tumour=2,liver=1,spleen=3"),
+    ],
+)
+def test_a_model_with_the_truths_own_numbers_is_renumbered_with_it(tmp_path, names, spec):
+    for name in ("truth", "masks"):
+        save(tmp_path / name / "a.nii", PARTS)
+    write_csv(
+        tmp_path / "masks/volumes.csv", [{"label": n, "name": v} for n, v in enumerate(names, 1)]
+    )
+    assert evaluate(tmp_path, f"--structures={spec}") == 0
+    assert set(dice_by_name(tmp_path).values()) == {1}
+
+
+def test_one_name_that_matches_does_not_hide_the_other_segments(tmp_path):
+    save(tmp_path / "truth/a.nii", PARTS % 3, ras())
+    nrrd(tmp_path / "masks/a.seg.nrrd", PARTS % 3, [("liver", 1, 0), ("tumour", 2, 0)])
+    (tmp_path / "labels.json").write_text('{"1": "liver", "2": "cancer"}')
+    assert evaluate(tmp_path, f"--labels={tmp_path}/labels.json") == 0
+    assert dice_by_name(tmp_path) == {"liver": 1, "cancer": 1}
+
+
 def test_named_predictions_go_by_their_names_and_not_their_numbers(tmp_path):
     save(tmp_path / "truth/a.nii", PARTS, ras())
     segments = [("Spleen", 3, 0), ("kidney_left", 1, 0), ("kidney_right", 2, 0)]

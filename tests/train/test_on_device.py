@@ -10,7 +10,11 @@ from msgspec.structs import replace
 from prep.plan import Label
 from prep.scans.grid import Grid, whole
 from prep.storage import Storage
-from tests.train.runs import as_gpu, exhaust_memory
+from tests.train.runs import (
+    as_gpu,
+    every_window,  # noqa: F401
+    exhaust_memory,
+)
 from train.backend import blend
 from train.backend.blend import Blender
 from train.backend.startup import find_backend
@@ -33,7 +37,7 @@ class Network:
         channels = filters if outputs > 3 * filters else outputs
         self.gains = random.standard_normal((*config.settings.patch, channels), np.float32)
 
-    def __call__(self, windows, covariates):
+    def __call__(self, windows, covariates, copies):
         return ops.sin(ops.cast(windows[..., :1], "float32") + self.gains)
 
     def head(self, covariates):

@@ -141,6 +141,46 @@ def test_all_formats_hold_one_mask_and_resume(export, dicom_case, tmp_path, caps
     assert read_csv(masks / "review.csv")[0]["kinds"] == "corrected"
 
 
+def test_a_new_format_never_passes_for_a_corrected_mask(export, tmp_path, capsys):
+    scan, masks = save(tmp_path / "a.nii", two_channels(0)), tmp_path / "masks"
+    assert predict(export, scan, masks) == 0
+    save(masks / "a.nii.gz", np.zeros((14, 12, 10), np.uint8))
+    assert predict(export, scan, masks, FORMATS[1]) == 2
+    assert "you have corrected" in capsys.readouterr().err and not list(masks.glob("*.nrrd"))
+
+
+def test_a_kill_after_a_receipt_does_not_finish_the_file_before(
+    export, tmp_path, monkeypatch, capsys
+):
+    scan, masks, write = save(tmp_path / "a.nii", two_channels(0)), tmp_path / "m", Storage.write
+    assert predict(export, scan, masks, FORMATS[1]) == 0
+    save(scan, two_channels(1))
+    assert predict(export, scan, masks) == 0
+
+    def full(storage, path, *more, **options):
+        if path.endswith(".nrrd"):
+            raise OSError("the disk is full")
+        write(storage, path, *more, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Storage, "write", full)
+        assert predict(export, scan, masks, FORMATS[1]) == 1
+    capsys.readouterr()
+    assert predict(export, scan, masks, FORMATS[1]) == 0 and "Wrote 1" in capsys.readouterr().out
+
+
+def test_scores_may_share_the_masks_folder_and_a_plain_copy_resumes(export, tmp_path):
+    scan, masks = save(tmp_path / "a.nii", two_channels(0)), tmp_path / "masks"
+    save(tmp_path / "truth/a.nii", volumes(0, value=255)[1])
+    assert predict(export, scan, masks) == 0
+    shutil.copytree(masks, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    assert predict(export, scan, tmp_path / "copy") == 0
+    words = [f"--predictions={masks}", f"--truth={tmp_path}/truth", f"--output={masks}"]
+    assert train.cli.main(["evaluate", *words]) == 0 == predict(export, scan, masks)
+    assert "to check first" in (masks / "report.html").read_text()
+    assert "Mean Dice" in (masks / "report-evaluate.html").read_text()
+
+
 def test_a_dicom_format_for_another_kind_of_scan_is_refused_before_any_work(
     export, dicom_case, tmp_path, capsys
 ):

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import nibabel
 import numpy as np
@@ -171,3 +172,11 @@ def test_a_cross_validated_models_clean_up_travels_with_its_export(run, tmp_path
     scan = nibabel.Nifti1Image(two_channels(0), AFFINE)
     masks = [Segmenter(tmp_path / "export", clean_up=on)(scan).dataobj for on in (True, False)]
     assert [mask.any() for mask in masks] == [False, True]
+
+
+def test_threads_may_share_a_segmenter(export):
+    segment = Segmenter(export)
+    scans = [nibabel.Nifti1Image(two_channels(seed), AFFINE) for seed in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        masks = [one.dataobj for one in pool.map(segment, scans * 4)]
+    np.testing.assert_array_equal(masks, [segment(scan).dataobj for scan in scans] * 4)

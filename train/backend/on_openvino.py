@@ -1,6 +1,8 @@
 """Trained networks on OpenVINO, which predicts with no TensorFlow, JAX or Keras."""
 
+import math
 import os
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,6 +61,11 @@ def find_runtime(threads: int | None = None) -> Runtime:
     return Runtime(core, device or "CPU", threads or machine.cores())
 
 
+def window_bytes(config: RunConfig) -> int:
+    settings = config.settings
+    return _BYTES_PER_FILTER_AND_VOXEL * settings.network.filters * math.prod(settings.patch)
+
+
 class Compiled:
     """One network, from windows to logits or, with `before_head`, to the features before them.
 
@@ -78,16 +85,24 @@ class Compiled:
         self.config, self._weights, self._runtime = config, weights, runtime
         self._precision, self._before_head = runtime.precision(precision), before_head
         self._flips = flips_of(config, mirror=mirror, before_head=before_head)
-        each = np.prod(config.settings.patch) * config.settings.network.filters
-        room = int(_MOST_WORKING_BYTES // (_BYTES_PER_FILTER_AND_VOXEL * each))
+        room = _MOST_WORKING_BYTES // window_bytes(config)
         self._at_once = max(1, min(room, runtime.threads if runtime.device == "CPU" else 2))
         self.most_windows = max(1, self._at_once // len(self._flips))
+        self._most_queues, self._in_use = max(2, room // self._at_once), threading.Lock()
         self._queues: dict[tuple[Shape, int], Any] = {}
 
     def __call__(
         self, windows: np.ndarray, covariates: Row, copies: list[Any] | None = None
     ) -> np.ndarray:
         """For each window, the mean over its mirrored copies. `copies` gets a sample of each."""
+        with self._in_use:
+            try:
+                return self._answer(windows, covariates, copies)
+            except BaseException:
+                self._queues.clear()  # Some may still be running.
+                raise
+
+    def _answer(self, windows: np.ndarray, covariates: Row, copies: list[Any] | None) -> np.ndarray:
         row = [encode(self.config.encoding, covariates)[None]] if self.config.encoding else []
         jobs = [(axes, n) for axes in self._flips for n in range(len(windows))]
         queue = self._queue(as_shape(windows.shape[1:4]), min(self._at_once, len(jobs)))
@@ -124,6 +139,8 @@ class Compiled:
 
     def _queue(self, window: Shape, streams: int) -> list[Any]:
         if (window, streams) not in self._queues:
+            if len(self._queues) >= self._most_queues:
+                self._queues.popitem()
             core, device = self._runtime.core, self._runtime.device
             options = {"INFERENCE_PRECISION_HINT": _TYPES[self._precision], "NUM_STREAMS": streams}
             if device == "CPU":

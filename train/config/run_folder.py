@@ -23,7 +23,6 @@ from train.config.targets import Targets, targets_of
 FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "weights.npz"
-PAGE_FILE = "report.html"
 METRICS_FILE = "validation/metrics.json"
 # Mirrored copies cost at least twice the time, which a smaller gain in Dice does not repay.
 WORTHWHILE_GAIN = 0.0005

@@ -33,7 +33,10 @@ class Reading:
         for value, entry in self.entries.items():
             own = (n for n in names if folded(n) in spelt.get(value, ()) or _is_named(n, entry))
             picks.append(Pick(value, entry.label, tuple(map(folded, own))))
-        if names and picks and (case.structures is not None or any(one.names for one in picks)):
+        matched = {name for pick in picks for name in pick.names}
+        # Beside a numbered truth, a few names that match may be chance.
+        is_clear = all(pick.names for pick in picks) or matched == set(map(folded, names))
+        if names and picks and (case.structures is not None or self.numbers or is_clear):
             return Choice(tuple(picks), by_name=True)
         return self.numbers
 
@@ -51,17 +54,22 @@ def reading_of(
         return _as_given(read_spec(storage, given), entries, predicted)
     if not spec or not predicted:
         return Reading(entries)
-    if all(_NAMELESS.fullmatch(name) for value, name in predicted.items() if value):
-        if predicted.keys() - {0} == entries.keys():
-            return Reading(entries)
-        # It learnt the truth's own numbers, so the same entries hold for it.
-        found = {v: _numbers_of(entry, {}) for v, entry in entries.items()}
-    else:
-        found = {
-            v: [n for n, name in predicted.items() if n and folded(name) == folded(entry.label)]
-            or [n for n, name in predicted.items() if n and _is_named(name, entry)]
-            for v, entry in entries.items()
-        }
+    is_nameless = all(_NAMELESS.fullmatch(name) for value, name in predicted.items() if value)
+    has_numbers = any(one.isdecimal() for entry in spec for one in entry.patterns)
+    if is_nameless and not has_numbers and predicted.keys() - {0} == entries.keys():
+        return Reading(entries)
+    values = {folded(name): value for value, name in predicted.items() if value}
+    is_of_spec = values.keys() == {folded(entry.label) for entry in entries.values()}
+
+    def numbers_for(entry: Entry) -> list[int]:
+        if is_of_spec:
+            return [values[folded(entry.label)]]
+        named = [value for name, value in values.items() if _is_named(name, entry)]
+        listed = [n for n in _numbers_of(entry, {}) if n in values.values()]
+        # A model that learnt the truth's own numbers needs the same entries as the truth.
+        return [*named, *listed] if is_nameless or set(named) & set(listed) else named
+
+    found = {value: numbers_for(entry) for value, entry in entries.items()}
     taken = {number for numbers in found.values() for number in numbers}
     unmatched = [value for value, numbers in found.items() if not numbers]
     if any(value in taken or value not in predicted for value in unmatched):

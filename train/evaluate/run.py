@@ -9,6 +9,7 @@ from prep import machine
 from prep.ahead import ahead
 from prep.console import print_findings, progress_bar
 from prep.findings import UsageError, counted
+from prep.outputs.pages import page_path
 from prep.outputs.rule import Outputs, locked
 from prep.report.text import FINDINGS_FILE, csv_text, findings_csv
 from prep.sources.case import without_parts
@@ -22,7 +23,6 @@ from train.evaluate.summary import FolderScores, summarise
 from train.score.measures import Measures, Structure
 
 _FORMAT_VERSION = 1
-_FILES = "cases.csv", "means.csv", FINDINGS_FILE, "report.html", "metrics.json"
 _GROUPS_FILE = "groups.csv"
 
 
@@ -44,8 +44,14 @@ def evaluate(request: Request, *, overwrite: bool) -> int:
 
 
 def claim_report(outputs: Outputs, folder: str, *inputs: str | None, by: Sequence[str]) -> None:
-    names = (*_FILES, _GROUPS_FILE) if by else _FILES
-    outputs.claim([os.path.join(folder, name) for name in names], inputs)
+    outputs.claim(
+        [*_paths(outputs, folder), *[os.path.join(folder, _GROUPS_FILE)] * bool(by)], inputs
+    )
+
+
+def _paths(outputs: Outputs, folder: str) -> list[str]:
+    tables = (os.path.join(folder, name) for name in ("cases.csv", "means.csv", FINDINGS_FILE))
+    return [*tables, page_path(outputs, folder), os.path.join(folder, "metrics.json")]
 
 
 def score_and_report(outputs: Outputs, request: Request, found: Pairs) -> int:
@@ -93,8 +99,8 @@ def score_and_report(outputs: Outputs, request: Request, found: Pairs) -> int:
         report,
         json_text(metrics),
     )
-    for name, content in zip(_FILES, contents, strict=True):
-        outputs.write(os.path.join(request.output, name), content)
+    for path, content in zip(_paths(outputs, request.output), contents, strict=True):
+        outputs.write(path, content)
     _print(summaries)
     for column, found_groups in groups.items():
         for value, (own, *_) in found_groups.items():
@@ -103,7 +109,7 @@ def score_and_report(outputs: Outputs, request: Request, found: Pairs) -> int:
     unasked = f", {left_out:,} with no prediction left out" if left_out else ""
     print(
         f"{counted(len(scored), 'case')} scored, {rejected:,} rejected{unasked}. See "
-        f"{os.path.join(request.output, 'report.html')}"
+        f"{page_path(outputs, request.output)}"
     )
     return rejected
 

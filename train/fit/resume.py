@@ -5,12 +5,12 @@ import os
 import msgspec
 
 from prep.findings import UsageError
+from prep.outputs.pages import page_path
 from prep.outputs.rule import Outputs
 from prep.storage import Storage
 from train.config.run_folder import (
     CONFIG_FILE,
     METRICS_FILE,
-    PAGE_FILE,
     WEIGHTS_FILE,
     RunConfig,
     read_config,
@@ -33,9 +33,8 @@ def has_work(storage: Storage, run: str) -> bool:
 
 def claim_run(outputs: Outputs, run: str, config_file: str | None = None) -> None:
     """`config_file` is the one that the settings came from."""
-    paths = [
-        os.path.join(run, name) for name in (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE, PAGE_FILE)
-    ]
+    paths = [os.path.join(run, name) for name in (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE)]
+    paths.append(page_path(outputs, run))
     if not has_work(outputs.storage, run):
         if outputs.storage.is_file(os.path.join(run, ENSEMBLE_FILE)):
             raise UsageError(f"{run} holds a cross-validated model. Use another --output.")

@@ -10,6 +10,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
+from prep.outputs.pages import page_path
 from prep.outputs.rule import Outputs, locked
 from prep.storage import Storage, json_text
 from train.backend.cards import warn_of_unusable_card
@@ -19,7 +20,6 @@ from train.backend.startup import find_backend
 from train.backend.step import Trainer
 from train.config.run_folder import (
     METRICS_FILE,
-    PAGE_FILE,
     WEIGHTS_FILE,
     RunConfig,
     read_config,
@@ -105,13 +105,15 @@ def train(
             scores, config = found.scores, replace(config, validated=found.validated)
             write_config(outputs, run, config)
             page = page_of(config, found, Checkpoints(storage, run))
-            outputs.write(os.path.join(run, PAGE_FILE), page)
+            outputs.write(page_path(outputs, run), page)
             outputs.write(os.path.join(run, METRICS_FILE), json_text(scores))
             if note := mirror_note(config):
                 print(note)
             if note := overrun_note(config.settings, spent()):
                 print(note)
-    print_scores(scores, storage, run)
+    print_scores(
+        scores, run, page_path(outputs, run) if outputs.owns(page_path(outputs, run)) else None
+    )
     return scores
 
 

@@ -22,7 +22,7 @@ from prep.storage import Storage, read_json
 from prep.voxels.preprocess import row_major
 from train.backend.blend import Blender
 from train.backend.interface import Backend
-from train.config.run_folder import METRICS_FILE, PAGE_FILE, RunConfig, Validated
+from train.config.run_folder import METRICS_FILE, RunConfig, Validated
 from train.config.targets import UNLABELLED, Targets
 from train.fit.diagnosis import near_zero, ruled_out
 from train.inputs.supply import Supply
@@ -229,18 +229,18 @@ def read_scores(storage: Storage, run: str) -> Scores:
     return read_json(storage, os.path.join(run, METRICS_FILE), Scores)
 
 
-def print_scores(scores: Scores, storage: Storage, run: str) -> None:
-    # The first release wrote no page.
-    shown = PAGE_FILE if storage.is_file(os.path.join(run, PAGE_FILE)) else METRICS_FILE
+def print_scores(scores: Scores, run: str, page: str | None) -> None:
+    """The first release wrote no `page`."""
     if not scores.cases:
         why = "--validate-cases is 0" if scores.held_out else "no case is held out"
         print(f"Nothing was scored: {why}. The model is in {run}.")
         return
+    shown = page or os.path.join(run, METRICS_FILE)
     for mean in scores.structures:
         print(f"  {mean.name}: {dice_text(mean.mean_dice)} over {counted(mean.count, 'case')}")
     print(
         f"Mean Dice {dice_text(scores.mean_dice)} on {len(scores.cases):,} of "
-        f"{counted(scores.held_out, 'held-out case')}. See {os.path.join(run, shown)}",
+        f"{counted(scores.held_out, 'held-out case')}. See {shown}",
         flush=True,
     )
     for warning in scores.warnings:

@@ -37,7 +37,7 @@ def air_test(plan: Plan, image: np.ndarray) -> Callable[[np.ndarray], bool]:
         return bool(values.min() == most and (most == 0 or most == lowest(channel)))
 
     def holds(part: np.ndarray) -> bool:
-        return all(is_empty(n, part[..., n].astype(np.float32)) for n in range(len(levels)))
+        return all(is_empty(n, part[..., n].astype(np.float32)) for n in range(part.shape[3]))
 
     # Most windows are ruled out by a few of their voxels.
     return lambda part: holds(part[::4, ::4, ::4]) and holds(part)

@@ -26,7 +26,7 @@ from train.predict.outcome import Outcome
 from train.predict.output import PROBABILITIES_FOLDER, MaskFolder
 from train.predict.runtime import Running, start_predictor
 from train.predict.steps import Steps
-from train.predict.tables import PAGE_FILE, TABLES, write_tables
+from train.predict.tables import table_paths, write_tables
 
 _MOST_WARNINGS = 200
 
@@ -91,7 +91,7 @@ def predict_source(
     )
     outputs = Outputs(storage, "predict", options.overwrite)
     output = MaskFolder(outputs, folder, recipe, options.probabilities, formats)
-    corrected = output.claim(cases, chain([source], paths_of(cases)), *TABLES)
+    corrected = output.claim(cases, chain([source], paths_of(cases)), *table_paths(output))
     print(f"Found {counted(len(cases), 'scan')}.", flush=True)
 
     # Only when needed, so that neither a mistake nor a finished folder waits for a back end.
@@ -109,7 +109,7 @@ def predict_source(
     already = f" {done - new:,} finished already;" if done > new else ""
     print(
         f"Wrote {counted(new, 'mask')} to {folder};{already} {len(cases) - done:,} rejected; "
-        f"{flagged:,} to check first. See {os.path.join(folder, PAGE_FILE)}"
+        f"{flagged:,} to check first. See {table_paths(output)[-1]}"
     )
     return len(cases) - done
 

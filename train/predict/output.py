@@ -1,7 +1,7 @@
 """The folder that `predict` writes, and how a rerun knows its finished cases.
 
 Each file's receipt says which model, settings and scan it came from. A NIfTI mask says so in its
-header too, which outlasts a copy that leaves out hidden files.
+header too, so that a corrected one is known in a copy that left out hidden files.
 """
 
 import os
@@ -76,9 +76,24 @@ class MaskFolder:
                 corrected.setdefault(case.id, path)
             return is_kept
 
-        named = [os.path.join(self.folder, name) for name in tables]
-        self.outputs.claim([*case_at, *named], inputs, accept=accept)
+        self.outputs.claim([*case_at, *tables], inputs, accept=accept)
+        for case in () if self.outputs.overwrite else cases:
+            if case.id not in corrected and (path := self._corrected_in_another_format(case)):
+                corrected[case.id] = path
         return corrected
+
+    def _corrected_in_another_format(self, case: Case) -> str | None:
+        for name in (name for name in ENDINGS if name not in self.formats):
+            path = os.path.join(self.folder, mask_file_name(case.id, ENDINGS[name]))
+            if self._made_from(path) and not (self.outputs.owns(path) or _is_damaged(path)):
+                stamp = self.stamp(case)
+                if all(self._made_from(one) == stamp for one in (path, *self.paths(case))):
+                    return path
+                raise UsageError(
+                    f"you have corrected {path}, and a mask in another format would lack your "
+                    "corrections. Export it from your editor, or use another --output."
+                )
+        return None
 
     def stamp(self, case: Case) -> str:
         storage = self.outputs.storage
@@ -117,8 +132,13 @@ class MaskFolder:
             self.outputs.storage.write(os.path.join(self.folder, name), content, durable=False)
 
     def _is_current(self, path: str, stamp: str) -> bool:
-        """A kill between a receipt and its file leaves the file before it, and the old note."""
-        return self._made_from(path) == stamp and self.outputs.owns(path)
+        if self._made_from(path) != stamp:
+            return False
+        # `owns` also takes the file before, which a kill just after the receipt leaves there.
+        receipt, storage = self.outputs.receipt(path), self.outputs.storage
+        return (
+            receipt.digests[0] == digest_at(storage, path) if receipt else self.outputs.owns(path)
+        )
 
     def _made_from(self, path: str) -> str:
         """Empty unless `predict` wrote that file. An editor may keep its stamp or drop it."""

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from prep.outputs.pages import page_path
 from prep.pictures import colour
 from prep.report.text import csv_text, findings_csv, html_text
 from train.config.targets import Targets
@@ -12,11 +13,17 @@ from train.predict.outcome import Outcome
 from train.predict.output import MaskFolder, picture_name
 from train.predict.review import CORRECTED, Review
 
-VOLUMES_FILE, PAGE_FILE = "volumes.csv", "report.html"
-TABLES = VOLUMES_FILE, "rejected.csv", "review.csv", PAGE_FILE
+VOLUMES_FILE = "volumes.csv"
 # The first pictures are part of the page, so that it can be sent on. The browser fetches the others
 # from the folder as they come into view.
 _EMBEDDED, _LISTED, _REJECTED_LISTED = 100, 5000, 200
+
+
+def table_paths(output: MaskFolder) -> list[str]:
+    """The page's is the last."""
+    names = VOLUMES_FILE, "rejected.csv", "review.csv"
+    page = page_path(output.outputs, output.folder)
+    return [*(os.path.join(output.folder, name) for name in names), page]
 
 
 def write_tables(output: MaskFolder, outcomes: Sequence[Outcome], targets: Targets) -> int:
@@ -52,8 +59,8 @@ def write_tables(output: MaskFolder, outcomes: Sequence[Outcome], targets: Targe
         csv_text(_review_rows(ranked)),
         html_text("train.predict", "review.html.jinja", context),
     )
-    for name, content in zip(TABLES, contents, strict=True):
-        output.outputs.write(os.path.join(output.folder, name), content)
+    for path, content in zip(table_paths(output), contents, strict=True):
+        output.outputs.write(path, content)
     return flagged
 
 
