@@ -14,7 +14,8 @@ import msgspec
 
 from prep.findings import JobError
 from prep.job.events import Events
-from prep.job.step import Step, chain, in_parcels
+from prep.job.parcels import in_parcels
+from prep.job.step import Step, chain
 from prep.job.watch import Build, Delivered
 from prep.outputs.receipts import RECEIPTS_FOLDER
 from prep.sources.case import Case

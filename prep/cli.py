@@ -1,6 +1,7 @@
 """`python -m prep`. Heavy imports wait until the arguments are parsed, so `--help` is instant."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from prep.console import (
     comma_list,
     command_list,
     command_parser,
+    load_libraries,
     print_findings,
     progress_bar,
     run_command,
@@ -150,6 +152,7 @@ def add_conversion(parser: argparse.ArgumentParser, common: Flags) -> None:
 
 
 def run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: bool) -> int:
+    load_libraries("prep.job.launch")
     from prep.audit.kinds import count_by_kind
     from prep.job.launch import convert
     from prep.machine import collect_garbage_rarely, reuse_freed_memory
@@ -180,6 +183,7 @@ def run_job(options: argparse.Namespace, beam_arguments: list[str], *, audit: bo
         check_only=audit,
         beam_arguments=beam_arguments,
     )
+    gc.freeze()  # Or Python would search all of Beam for cycles as it exits.
     if result is None:
         return 0
     if result.plan is not None:

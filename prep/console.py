@@ -1,6 +1,7 @@
 """What the commands of `prep` and `train` share: progress bars, and errors without tracebacks."""
 
 import argparse
+import importlib
 import io
 import sys
 import textwrap
@@ -40,6 +41,17 @@ def run_command(command: Callable[[], int]) -> int:
         message, status = "interrupted. The same command goes on from here.", 1
     print(f"error: {message}", file=sys.stderr)
     return status
+
+
+def load_libraries(module: str) -> None:
+    """Imports a command's heavy module in less time than a plain import takes."""
+    from prep.machine import import_without, loading_quickly
+
+    if module not in sys.modules:
+        with loading_quickly():
+            # nibabel wants it only for a kind of header extension, which we do not read.
+            import_without("nibabel", "pydicom")
+            importlib.import_module(module)
 
 
 def progress_bar(

@@ -2,17 +2,21 @@
 
 import ctypes
 import gc
+import importlib
 import math
 import os
 import platform
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+TINY_BYTES = 1 << 19
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -52,12 +56,36 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(*gc.get_threshold()[:2], 1_000)
 
 
-_small_work = threading.Lock()
+@contextmanager
+def loading_quickly() -> Iterator[None]:
+    """Python would search the objects of large libraries for cycles as they load, and again as it
+    exits. For commands only, as nothing that exists at the end of this is ever collected.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def import_without(module: str, unwanted: str) -> Any:
+    """For a module that imports `unwanted` if it can, and does without it otherwise."""
+    with _importing:
+        is_kept_out = sys.modules.setdefault(unwanted, None) is None  # type: ignore[arg-type]
+        try:
+            return importlib.import_module(module)
+        finally:
+            if is_kept_out:
+                del sys.modules[unwanted]
+
+
+_importing, _small_work = threading.Lock(), threading.Lock()
 
 
 def serial_if_tiny(case_bytes: int) -> AbstractContextManager[object]:
     """Tiny scans are mostly Python's own work, and threads that fight for the GIL only slow it."""
-    return _small_work if case_bytes < 1 << 19 else nullcontext()
+    return _small_work if case_bytes < TINY_BYTES else nullcontext()
 
 
 class MemoryGate:

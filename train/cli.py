@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from prep.console import command_list, command_parser, run_command
+from prep.console import command_list, command_parser, load_libraries, run_command
 from train import arguments
 from train.backend.startup import BACKENDS, choose_backend, start_backend
 
@@ -102,6 +102,7 @@ def _train(options: argparse.Namespace, command: str, started: float) -> int:
 
 def predict(options: argparse.Namespace, **how: Any) -> int:
     """`how` goes to `predict_source`."""
+    load_libraries("train.predict.masks")
     from prep.machine import reuse_freed_memory
     from prep.sources.case import listing_options
     from train.predict.masks import Options, predict_source

@@ -13,16 +13,19 @@ from typing import Any
 
 import apache_beam as beam
 
+from prep import machine
 from prep.assign.decide import decide
 from prep.job.events import Events
 from prep.job.finish import finish
+from prep.job.helpers import helped
+from prep.job.parcels import in_parcels
 from prep.job.settings import Job
-from prep.job.step import Carried, Step, chain, in_parcels
+from prep.job.step import Carried, Step, chain
 from prep.records.shard import existing_shard, write_shard
-from prep.sources.case import TEST
 from prep.sources.headers import MOST_UNREAD, Headers, Unread
-from prep.survey.cache import Surveyed, cached_survey
-from prep.survey.intensities import Totals, merge, occupied
+from prep.survey.cache import cached_survey
+from prep.survey.intensities import Totals, merge
+from prep.survey.parcel import survey_parcel
 
 
 def build_graph(pipeline: beam.Pipeline, job: Job, events: Events) -> None:
@@ -75,15 +78,12 @@ class _List(_JobStep):
 
 class _Survey(_JobStep):
     def run(self, counts: Counter[str], contents: Iterator[Any]) -> Iterator[Any]:
-        (cases, settings), surveyed, totals = next(contents), [], Totals()
-        for case in cases:
-            key, survey, size = cached_survey(self.job.storage, self.job.output, case, settings)
-            counts.update(cases=1, bytes=size, reused=int(bool(key) and not size))
-            self.events.send("done", 1)
-            surveyed.append(Surveyed(case, key, survey.summary, survey.findings))
-            if case.fold != TEST:
-                merge(totals, {kind: one.occupied for kind, one in survey.histograms})
-        yield surveyed, occupied(totals)
+        job, (cases, settings) = self.job, next(contents)
+        given = job.storage, job.output, cases, settings
+        found = helped(cases[0].id, survey_parcel, *given, is_tiny=True)
+        counts.update(found.counts)
+        self.events.send("done", len(cases))
+        yield found
 
 
 class _Decide(_JobStep):
@@ -95,8 +95,8 @@ class _Decide(_JobStep):
             if isinstance(content, Carried):
                 description, earlier = content.values
             else:
-                surveyed += content[0]
-                merge(totals, content[1])
+                surveyed += content.surveyed
+                merge(totals, content.histograms)
         settings = job.survey_settings(description)
         decision = decide(
             surveyed,
@@ -123,7 +123,9 @@ class _Write(_JobStep):
             yield shard, False
         else:
             done = partial(self.events.send, "done", 1)
-            shard = write_shard(job.storage, job.output, task, plan, settings, done)
+            is_tiny = all(member.record_bytes < machine.TINY_BYTES for member in task.members)
+            given = job.storage, job.output, task, plan, settings, done
+            shard = helped("", write_shard, *given, is_tiny=is_tiny)
             counts["bytes"] = shard.size
             yield shard, True
 

@@ -10,18 +10,24 @@ from prep.console import IF_ABSENT
 from prep.findings import UsageError, counted
 from prep.job.buckets import storage_with_buckets
 from prep.job.finish import Result
+from prep.job.helpers import Call, helping
 from prep.job.options import import_beam
+from prep.job.parcels import in_parcels
 from prep.job.retry import retrying
-from prep.job.runners import DATAFLOW, prepared, runner_of
+from prep.job.runners import DATAFLOW, default_workers, prepared, runner_of
 from prep.job.settings import Job
 from prep.machine import cache_folder
 from prep.records.dataset import locked_data
 from prep.remote import absolute, scheme_of
 from prep.sources.arrays import SPOOL_TABLE, SPOOLED, spool
-from prep.sources.case import ListingOptions
+from prep.sources.case import ListingOptions, Source
 from prep.sources.headers import MOST_UNREAD, Unread
 from prep.sources.spec import read_spec, spec_text
 from prep.storage import Path, Storage, exclusive
+from prep.survey.parcel import are_tiny, survey_parcel
+
+# Parcels that are surveyed while Beam loads, or soon after.
+_MOST_EARLY = 512
 
 
 def convert(
@@ -111,20 +117,33 @@ def _run(job: Job, beam_arguments: Sequence[str], workers: int | None) -> Result
         from prep.job.dataflow import run_on_dataflow
 
         return run_on_dataflow(job, beam_arguments, workers)
+    early, is_small = list[tuple[str, Call]](), False
     try:
-        cases = retrying(lambda: _announce(job))
+        listed = retrying(lambda: _announce(job))
     except Unread as unread:
         # Each batch is a folder, or a part of one, and so about a series.
-        job, cases = msgspec.structs.replace(job, reads_headers=True), len(unread.batches)
-    run = prepared(beam_arguments, workers)
-    from prep.job.graph import build_graph
+        job, count = msgspec.structs.replace(job, reads_headers=True), len(unread.batches)
+    else:
+        count, settings = len(listed.cases), job.survey_settings(listed.description)
+        is_small = are_tiny(listed.cases)
+        early = [
+            (cases[0].id, (survey_parcel, job.storage, job.output, cases, settings))
+            for cases in in_parcels(listed.cases)[:_MOST_EARLY]
+        ]
+    # Beam's own options are checked before any work, and may ask for other workers.
+    run = prepared(beam_arguments, workers) if beam_arguments else None
+    with (
+        locked_data(job.storage, job.output),
+        helping(early, workers or default_workers(), are_tiny=is_small, load=import_beam),
+    ):
+        from prep.job.graph import build_graph
 
-    with locked_data(job.storage, job.output):
-        found = run(lambda pipeline, events: build_graph(pipeline, job, events), job.output, cases)
+        run = run or prepared(beam_arguments, workers)
+        found = run(lambda pipeline, events: build_graph(pipeline, job, events), job.output, count)
     return msgspec.convert(found.result | {"counters": found.counters}, Result, str_keys=True)
 
 
-def _announce(job: Job) -> int:
+def _announce(job: Job) -> Source:
     """The graph lists too, on a worker. Doing it here first stops a mistake before Beam loads."""
     job.claim_outputs()
     listed = job.list_cases(MOST_UNREAD)
@@ -133,7 +152,7 @@ def _announce(job: Job) -> int:
     print(f"Found {counted(len(listed.cases), 'case')}; layout: {description.layout}.", flush=True)
     if description.columns:
         print(f"Columns stored in the records: {', '.join(description.columns)}.", flush=True)
-    return len(listed.cases)
+    return listed
 
 
 def _whole(path: Path) -> str:

@@ -9,14 +9,12 @@ from apache_beam.options.pipeline_options import DirectOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from threadpoolctl import threadpool_limits
 
-from prep import machine
 from prep.findings import JobError
 from prep.job.events import RUN_AGAIN, Events
 from prep.job.options import checked_options
+from prep.job.runners import default_workers
 from prep.job.watch import Build, Delivered, watched
 
-# What a worker needs before it meets a large scan. Large scans wait their turn at the memory gate.
-_WORKER_BYTES = 512 << 20
 _WORKER_COMMAND = "apache_beam.runners.worker.sdk_worker_main"
 
 
@@ -26,9 +24,7 @@ def run_locally(
     options = checked_options(beam_arguments)
     direct = options.view_as(DirectOptions)
     if workers or not any(word.startswith("--direct_num_workers") for word in beam_arguments):
-        direct.direct_num_workers = workers or max(
-            1, min(machine.cores(), machine.available_bytes() // (_WORKER_BYTES + held_bytes))
-        )
+        direct.direct_num_workers = workers or default_workers(held_bytes)
 
     def run(events: Events) -> None:
         # Not DirectRunner, which first tries to download Prism.

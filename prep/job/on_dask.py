@@ -24,7 +24,9 @@ from distributed.comm import CommClosedError
 from prep import machine
 from prep.findings import JobError, UsageError, counted
 from prep.job.events import RUN_AGAIN, Events, other_version
-from prep.job.step import MOST_PARCELS, SPREAD
+from prep.job.parcels import MOST_PARCELS
+from prep.job.runners import default_workers
+from prep.job.step import SPREAD
 from prep.job.watch import Build, Delivered, watched
 from prep.outputs.receipts import RECEIPTS_FOLDER
 from prep.remote import scheme_of
@@ -33,7 +35,7 @@ from prep.version import exact_version
 
 _LOOPBACK = "127.0.0.1"
 # A process of its own holds Beam and Dask too, and no gate keeps it from another's large scan.
-_WORKER_BYTES = 2 << 30
+_PROCESS_BYTES = 3 << 29
 _LOOK_SECONDS, _REMIND_SECONDS, _CONNECT_SECONDS = 0.5, 60, 30
 _LOCAL_SETTINGS = {
     # Each worker is given its next task only when it is free.
@@ -149,8 +151,7 @@ def _by_key(pairs: Iterable[tuple[int, Any]]) -> list[tuple[int, list[bytes]]]:
 
 @contextmanager
 def _local_cluster(workers: int | None, held_bytes: int) -> Iterator[Any]:
-    free = machine.available_bytes()
-    count = workers or max(1, min(machine.cores(), free // (_WORKER_BYTES + held_bytes)))
+    free, count = machine.available_bytes(), workers or default_workers(_PROCESS_BYTES + held_bytes)
     with (
         dask.config.set(_LOCAL_SETTINGS),
         # Given no host, Dask listens on the interface that leads to the internet.

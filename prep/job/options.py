@@ -1,6 +1,7 @@
 """Beam's own options, checked. Beam is imported only when it is needed: that takes seconds."""
 
 import argparse
+import gc
 import importlib.util
 import logging
 from collections.abc import Sequence
@@ -10,12 +11,16 @@ from prep.findings import UsageError
 
 
 def import_beam() -> None:
+    collects = gc.isenabled()
     logging.disable(logging.WARNING)  # It warns of cloud libraries that are not needed.
     try:
         if not importlib.util.find_spec("apache_beam"):
             raise UsageError("this needs Beam, which the slim install lacks. Run: pip install .")
+        gc.disable()  # Searching what is loading for cycles takes a quarter of the time.
         importlib.import_module("apache_beam")
     finally:
+        if collects:
+            gc.enable()
         logging.disable(logging.NOTSET)
 
 

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from prep import machine
 from prep.findings import UsageError
 from prep.job.options import checked_options, has_dask, import_beam
 from prep.limits import MAX_LOCAL_WORKERS
@@ -13,6 +14,12 @@ if TYPE_CHECKING:
 
 DATAFLOW, DASK, LOCAL = "dataflow", "dask", "direct"
 _NAMES = {DATAFLOW: DATAFLOW, DASK: DASK, LOCAL: LOCAL, "fnapi": LOCAL, "bundlebaseddirect": LOCAL}
+# What a worker needs before it meets a large scan. Large scans wait their turn at the memory gate.
+_WORKER_BYTES = 512 << 20
+
+
+def default_workers(held_bytes: int = 0) -> int:
+    return max(1, min(machine.cores(), machine.available_bytes() // (_WORKER_BYTES + held_bytes)))
 
 
 def runner_of(beam_arguments: Sequence[str], workers: int | None) -> str:

@@ -16,8 +16,6 @@ from prep.job.events import Events
 from prep.job.retry import retrying
 
 NAMESPACE = "voxshard"
-# Work is cut into at most so many parcels, which is as many workers as it can keep busy.
-MOST_PARCELS = 2048
 SPREAD = "Spread"
 
 
@@ -68,7 +66,8 @@ class Step(beam.DoFn):
         started = time.monotonic()
         with self.events.reporting_errors():
             totals, counts, outputs = retrying(attempt)
-        counts["microseconds"] = round(1e6 * (time.monotonic() - started))
+        # A step whose work was begun before it has counted that time itself.
+        counts["microseconds"] = counts["microseconds"] or round(1e6 * (time.monotonic() - started))
         for name, count in counts.items():
             beam.metrics.Metrics.counter(NAMESPACE, f"{self.stage}/{name}").inc(count)
             totals[f"{self.stage}/{name}"] += count
@@ -89,11 +88,6 @@ def chain(pipeline: beam.Pipeline, steps: Sequence[Step]) -> None:
             flow |= f"{'Gather' if step.gathers else SPREAD} for {step.stage}" >> beam.GroupByKey()
         flow |= step.stage.title() >> beam.ParDo(step)
     flow | "Tell" >> beam.ParDo(_Tell(steps[-1].events))
-
-
-def in_parcels(items: Sequence[Any]) -> list[Sequence[Any]]:
-    size = -(-len(items) // MOST_PARCELS)
-    return [items[start : start + size] for start in range(0, len(items), size or 1)]
 
 
 class _Tell(beam.DoFn):

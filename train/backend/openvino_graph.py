@@ -1,14 +1,12 @@
 """A run's U-Net as an OpenVINO model, built from its weights for one size of window."""
 
-import importlib
-import sys
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from prep.findings import UsageError
+from prep.machine import import_without
 from prep.planning.network import total_stride
 from prep.scans.grid import Shape
 from train.config.covariates import width_of
@@ -22,19 +20,13 @@ _CONVERTER = "openvino.tools.ovc"
 # Between batch × X × Y × Z × C and batch × C × Z × Y × X, either way. Z is often the shortest axis,
 # and convolutions are quickest along a long last one.
 _SWAP = [0, 4, 3, 2, 1]
-_importing = threading.Lock()
 
 
 def import_openvino() -> Any:
-    with _importing:
-        is_kept_out = sys.modules.setdefault(_CONVERTER, None) is None  # type: ignore[arg-type]
-        try:
-            return importlib.import_module("openvino")
-        except ImportError:
-            raise UsageError("this needs OpenVINO. Run: pip install openvino") from None
-        finally:
-            if is_kept_out:
-                del sys.modules[_CONVERTER]
+    try:
+        return import_without("openvino", _CONVERTER)
+    except ImportError:
+        raise UsageError("this needs OpenVINO. Run: pip install openvino") from None
 
 
 def build_model(

@@ -1,6 +1,5 @@
 """Chooses the back end and loads it. Keras takes one for the life of the process."""
 
-import gc
 import importlib
 import importlib.util
 import os
@@ -64,17 +63,13 @@ def choose_backend(name: str | None) -> str:
 
 
 def start_backend() -> "Backend":
-    """For a command. Python would search the frameworks' million objects for cycles as they load,
-    and again as it exits, which together takes seconds.
-    """
+    """For a command."""
     if "keras" in sys.modules:
         return find_backend()
-    gc.disable()
-    try:
+    from prep.machine import loading_quickly
+
+    with loading_quickly():
         return find_backend()
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def find_backend() -> "Backend":
