@@ -149,7 +149,7 @@ def test_a_scan_that_is_a_little_too_large_is_one_window(base):
     assert window_for((17, 9, 9), changed(config, window_growth=0)) == (16, 16, 8)
     predictor = on_openvino([config], [random_weights(config)], counting(seen))
     answer(predictor, np.random.default_rng(0).normal(size=(17, 9, 9, 2)), config)
-    assert seen == [(20, 16, 10)]
+    assert seen == [(20, 20, 10)]
 
 
 @pytest.mark.parametrize(("gain", "copies"), [(None, 2), (0.01, 2), (0.0001, 1)])

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,8 @@ from train.sizing.timing import seconds_of
 
 # Reading a record, blending, resampling and counting, for each voxel of each channel and class.
 _SECONDS_PER_VALUE = 2e-8
+# Its picture and its scores, whatever its size.
+_SECONDS_PER_CASE = 0.02
 _SLIVER = 0.01
 # So many cases are predicted both with mirrored copies and without. Fewer than the second number
 # tell too little.
@@ -201,26 +204,32 @@ def expected_seconds(
 def _seconds(shapes: Sequence[Shape], predictor: Predictor, backend: Backend) -> list[float]:
     if not shapes:
         return []
-    ((_, patch, size, (network,)),) = predictor.groups
+    (usual,) = predictor.groups
+    (network,) = usual.networks
     config = network.config
-    windows = np.zeros((size, *patch, len(config.plan.channels)), np.float16)
 
-    def answer() -> float:
-        return float(network(windows, {})[0, 0, 0, 0, 0])  # On a GPU, the rest would stay there.
+    @cache
+    def batch_seconds(size: int, window: Shape) -> float:
+        """It also compiles what validation will need, and so counts that in the budget."""
+        windows = np.zeros((size, *window, len(config.plan.channels)), np.float16)
+        # One number is fetched. On a GPU, the rest stays there.
+        return seconds_of(lambda: float(network(windows, {}, [])[0, 0, 0, 0, 0]))
 
-    batch_seconds = seconds_of(answer)
+    def view_seconds(view: Shape) -> float:
+        _, window, size, _ = usual.fitted(view)
+        return batch_seconds(size, window) * math.ceil(window_count(view, window) / size)
+
     channels, classes = len(config.plan.channels), len(config.plan.labels)
 
     def seconds(stored: Shape) -> float:
         shown, voxels = usual_view(config, stored), math.prod(stored)
         views = [shown, *(group.scale.shape(stored) for group in predictor.coarse_groups)]
-        batches = sum(math.ceil(window_count(view, patch) / size) for view in views)
         share = math.prod(shown) / math.prod(config.scale.shape(stored))
         blended = backend.device.is_gpu and Blender(backend).has_room(
             math.prod(shown), predictor.channels
         )
         values = voxels * (channels + (1 if blended else max(1, share * classes)))
-        return batch_seconds * batches + _SECONDS_PER_VALUE * values
+        return sum(map(view_seconds, views)) + _SECONDS_PER_CASE + _SECONDS_PER_VALUE * values
 
     return list(map(seconds, shapes))
 

@@ -62,10 +62,10 @@ def review_of(
     reasons += _of_structures(classes, grid, crop, configs[0])
     weakest = 0 if certainty is None else int(np.nanargmin(sure))
     if certainty is not None and certainty < low:
-        usual = f", and nine held-out cases of ten reached {low:.2f}" if lows else ""
+        usual = f", and nine held-out cases of ten reached {low:.3f}" if lows else ""
         text = (
-            f"the network is unsure, most of all of {labels[weakest].name}: it expects a mean "
-            f"Dice of {certainty:.2f}{usual}"
+            f"the network is unsure, most of all of {labels[weakest].name}: its certainty is "
+            f"{certainty:.3f}{usual}"
         )
         reasons.append(Reason("unsure", text))
     if agreement is not None and agreed[worst := int(np.nanargmin(agreed))] < _LOW_AGREEMENT:

@@ -32,12 +32,12 @@ def window_count(shape: Sequence[int], patch: Shape) -> int:
 def window_for(shape: Sequence[int], config: RunConfig) -> Shape:
     """The patch, or one larger window if that holds the whole of a scan that the patch does not.
 
-    An axis has only one larger size, so that few programs are compiled.
+    There is only one larger size, as each size is a program to compile.
     """
     patch, stride = np.array(config.settings.patch), total_stride(config.settings.network)
     larger = (patch * (1 + config.settings.window_growth) // stride * stride).astype(int)
-    window = np.where(np.greater(shape, patch), larger, patch)
-    return as_shape(window if (window >= shape).all() else patch)
+    window = np.maximum(larger, patch)
+    return as_shape(window if (window >= shape).all() and (patch < shape).any() else patch)
 
 
 def placed_windows(shape: Sequence[int], patch: Shape, axis: int) -> list[Placed]:
