@@ -99,6 +99,8 @@ def run_on_dask(
         if not joins:
             own.address = held.enter_context(_local_cluster(workers, held_bytes)).scheduler_address
         client = held.enter_context(_connected(own))
+        if not joins:
+            client.run(machine.reuse_freed_memory)
         cluster = _Cluster(client)
         cluster.look()
         events = _ClusterEvents(

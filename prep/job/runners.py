@@ -1,7 +1,10 @@
 """Chooses the runner for a graph that this command waits for: threads here, or Dask."""
 
 import argparse
+import multiprocessing
+import os
 from collections.abc import Callable, Sequence
+from multiprocessing import forkserver
 from typing import TYPE_CHECKING
 
 from prep import machine
@@ -48,6 +51,11 @@ def prepared(beam_arguments: Sequence[str], workers: int | None) -> Callable[...
     cases, and the memory that each worker holds besides its scans.
     """
     runner = runner_of(beam_arguments, workers)
+    joins = any(word.startswith(("--dask_client_a", "--dask_scheduler")) for word in beam_arguments)
+    if runner == DASK and not joins and os.name == "posix":
+        # Workers are forked from one process, which loads their code while this one loads its own.
+        multiprocessing.set_forkserver_preload(["prep.job.graph", "prep.job.on_dask"])
+        forkserver.ensure_running()
     import_beam()
     checked_options(beam_arguments)
 

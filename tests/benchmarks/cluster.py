@@ -29,13 +29,18 @@ def convert(work, source, *flags):
     return cost, {one["path"]: one["sha256"] for one in shards}, seconds
 
 
-def on_cluster(work, source):
-    """The workers are new, so each loads voxshard and Beam within the time."""
+def on_cluster(work, source, *, again=False):
+    """The cluster is new, so each of its processes loads voxshard and Beam within the time.
+
+    With `again`, the first of the results is a second conversion's on the same cluster.
+    """
     with Cluster(work) as cluster:
         for name in ("a", "b"):
             cluster.add_worker(name)
         cluster.wait_for_workers()
         found = convert(work, source, *cluster.flags)
+        if again:
+            return convert(work, source, *cluster.flags)[0], *found
         status = Path(f"/proc/{cluster.scheduler.pid}/status").read_text()
         busy = sum(psutil.Process(cluster.scheduler.pid).cpu_times()[:2])
     return *found, int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1e6, busy
@@ -46,15 +51,13 @@ def beside_local(options):
         raw = options.work / f"raw/Dataset{number:03}_{name}"
         write_raw(raw, cases(options.data), channels, labels)
         local, shards, stages = convert(options.work, raw, "--workers=2")
-        joined, same, *_ = on_cluster(options.work, raw)
+        warm, joined, same, _ = on_cluster(options.work, raw, again=True)
         started, also, _ = convert(options.work, raw, "--runner=DaskRunner", "--workers=2")
         assert shards == same == also
-        print(
-            f"{name}: local {local.seconds:.1f} s; on a running cluster {joined.seconds:.1f} s, "
-            f"{joined.seconds / local.seconds:.2f} times; starting its own {started.seconds:.1f} "
-            f"s, {started.seconds / local.seconds:.2f} times. The same shards. Stages: {stages}",
-            flush=True,
-        )
+        print(f"{name}: the same shards. Local: {local.seconds:.1f} s, with the stages {stages}")
+        for title, cost in (("its own", started), ("a new", joined), ("a used", warm)):
+            ratio = cost.seconds / local.seconds
+            print(f"  On {title} cluster: {cost.seconds:.1f} s, {ratio:.2f} times", flush=True)
 
 
 def tiny_cases(options, count):

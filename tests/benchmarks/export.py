@@ -21,7 +21,7 @@ import numpy as np
 from scipy import stats
 
 from tests.benchmarks.measure import run_measured
-from tests.benchmarks.prediction import LARGE, organs, untrained_peer, voxshard
+from tests.benchmarks.prediction import LARGE, untrained_peer, voxshard
 from tests.dicom_files import Series, ras
 from tests.helpers import read_csv, read_json, save
 
@@ -150,6 +150,18 @@ def acdc_peer(options):
     )
 
 
+def ten_organs(shape, seed):
+    """Lumpy balls of 30 to 330 ml, at places that vary a little."""
+    random, mask = np.random.default_rng(seed), np.zeros(shape, np.uint8)
+    x, y, z = (np.float32(one) for one in np.ogrid[tuple(slice(-1, 1, n * 1j) for n in shape)])
+    for label, radius in enumerate(np.linspace(0.21, 0.095, 10), 1):
+        centre = np.array([np.cos(2.4 * label), np.sin(2.4 * label), label / 3.5 - 1.6]) / 2
+        a, b, c = np.float32(centre + random.normal(0, 0.02, 3))
+        lumps = 1 + 0.2 * np.sin(40 * x) * np.sin(30 * y)
+        mask[(x - a) ** 2 + (y - b) ** 2 + (z - c) ** 2 < radius**2 * lumps] = label
+    return mask
+
+
 def body_ct(mask, seed):
     """Organs of ten densities in a round body, with noise in the air too."""
     x, y = np.ogrid[-1 : 1 : mask.shape[0] * 1j, -1 : 1 : mask.shape[1] * 1j]
@@ -161,17 +173,17 @@ def body_ct(mask, seed):
 def large(options):
     work, run = options.work, options.work / "large-run"
     if not (work / "series").exists():
-        mask = np.asarray(organs(0).dataobj)
-        save(work / "large-truth/series.nii.gz", mask, np.diag([*LARGE_MM, 1]))
+        mask = ten_organs(LARGE, 0)
         Series(affine=ras(np.diag([*LARGE_MM, 1]))).slices(work / "series", body_ct(mask, 0))
         for seed in range(1, 3):
-            coarse = np.asarray(organs(seed).dataobj)[1::3, 1::3, ::2]
+            coarse = ten_organs((171, 171, 200), seed)
             for name, voxels in (("image", body_ct(coarse, seed)), ("mask", coarse)):
                 save(work / f"large-scans/{seed}/{name}.nii", voxels, np.diag([*TRAINED_MM, 1]))
     if not run.exists():
         voxshard(work, "prep", "--input", work / "large-scans", "--output", work / "large-data")
-        settings = {"steps": 400, "fold": "all", "patch": [64] * 3, "batch_size": 1}
+        settings = {"steps": 500, "fold": "all", "patch": [64] * 3, "batch_size": 1}
         settings |= {"coarse_spacing": "none", "mirror_axes": [0], "spacing": TRAINED_MM}
+        settings |= {"foreground_share": 0.9, "augmentation": "none"}
         (config := work / "large.json").write_text(json.dumps(settings))
         voxshard(work, "train", "--data", work / "large-data", "--output", run, "--config", config)
         # As a run on scans of the full size is, when it has chosen that coarser spacing.
