@@ -1,37 +1,45 @@
 """Runs the commands and the Python that the manual shows, on six tiny scans."""
 
+import ast
 import importlib
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from pipelines.command import main as voxshard
 from tests.dicom_files import Series, ct, planned_case
-from tests.helpers import convert, save, volumes, write_csv
+from tests.helpers import convert, read_csv, read_json, save, volumes, write_csv
 from tests.train.runs import take_no_steps
 
 ROOT = Path(__file__).parents[1]
 # In the order in which a user meets them. The benchmarks and the examples have tests of their own.
-PAGES = [
-    "README.md",
-    *(f"docs/{n}.md" for n in ("data", "clinical", "training", "predicting", "dataflow")),
-]
+PAGES = "data", "audit", "clinical", "training", "predicting", "evaluating", "cluster", "dataflow"
 STAND_INS = {"SOURCE": "cases.csv", "ID": "c0", "RAW": "cases.csv"}
 
 
 def commands(page):
-    text = (ROOT / page).read_text().replace("\\\n", "")
-    for line in re.findall(r"^ *python -m ((?:prep|train|pipelines\.dataflow) .*)", text, re.M):
+    text = re.sub(r"```bash.*?```", "", (ROOT / f"docs/{page}.md").read_text(), flags=re.S)
+    starts = r"^ *((?:voxshard|python -m pipelines)[ .].*)"
+    for line in re.findall(starts, text.replace("\\\n", ""), re.M):
         words = [STAND_INS.get(word, word) for word in shlex.split(line, comments=True)]
         if "--minutes" in words:
             del words[words.index("--minutes") : words.index("--minutes") + 2]
-        if words[0] == "train" and words[1] in ("--data", "cross-validate"):
+        if words[1] in ("train", "cross-validate"):
             words += ["--steps", "1", "--filters", "2"]
         # Without these flags it would reach Google. tests/prep/test_buckets.py has an emulator.
         if "gs://" not in line or "--dry_run" in words or "--print" in words:
             yield words
+
+
+def run(words):
+    if words[0] == "voxshard":
+        return voxshard(words[1:])
+    return importlib.import_module(f"{words[2]}.__main__").main(words[3:])
 
 
 @pytest.fixture
@@ -53,6 +61,7 @@ def folder(tmp_path, monkeypatch):
     assert convert(tested, tmp_path / "tested") == 0
     planned_case(tmp_path / "pacs/a", 0)
     Series(number=2, modality="PT").slices(tmp_path / "pacs/a/S3", ct(1))
+    Series().slices(tmp_path / "dicom-scans/a", ct())
     return tmp_path
 
 
@@ -68,10 +77,9 @@ def test_the_manuals_commands_and_python_run(folder):
         }
         if apart:
             words[words.index("--output") + 1] = f"apart-{len(ran)}"
-        module = f"{words[0]}.{'__main__' if '.' in words[0] else 'cli'}"
-        assert importlib.import_module(module).main(words[1:]) == 0, words
+        assert run(words) == 0, words
         ran.append(words)
-    assert len(ran) >= 16 and json.loads(Path("scores/metrics.json").read_text())["cases"]
+    assert len(ran) >= 24 and json.loads(Path("scores/metrics.json").read_text())["cases"]
     predicting, fitting = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S
     )
@@ -89,3 +97,37 @@ def test_every_link_leads_to_a_page_and_a_heading():
                 headings = re.findall(r"^#+ (.+)", path.read_text(), re.M)
                 slugs = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
                 assert anchor in slugs, (page.name, target, anchor)
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_from_an_export_to_contours(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "small.json").write_text('{"steps": 150, "filters": 8, "patch": [24, 24, 16]}')
+    making, *others = commands("tutorial")
+    subprocess.run([sys.executable, *making[1:]], check=True, cwd=tmp_path)
+    statuses = [run(words + ["--config=small.json"] * (words[1] == "run")) for words in others]
+    assert statuses == [0, 3, 0, 0]
+    said = capsys.readouterr()
+    assert "a slice is missing" in said.err and "Open liver/model/report.html" in said.out
+    assert "liver/model is finished already" in said.out
+    assert read_json("liver/test/metrics.json")["labels"]["1"]["mean_dice"] > 0.6
+    cases = [row["case"] for row in read_csv("contours/review.csv")]
+    assert len(cases) == 6 and all(Path(f"contours/{one}.rtstruct.dcm").exists() for one in cases)
+    assert voxshard(["run", "pacs", "pacs/out"]) == 2 and not Path("pacs/out").exists()
+
+
+def test_every_finding_has_its_row_and_every_row_its_finding():
+    from prep.audit.cohort import _REMEDIES
+    from prep.scans.itk_process import READER_FAILED
+
+    named = {"READER_FAILED": [READER_FAILED], "code": [code for code, _ in _REMEDIES.values()]}
+    codes = set()
+    for path in (
+        path for top in ("prep", "train", "pipelines") for path in (ROOT / top).rglob("*.py")
+    ):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("Finding", "BadCase"):
+                code = node.args[0]
+                codes.update([code.value] if isinstance(code, ast.Constant) else named[code.id])
+    page = (ROOT / "docs/findings.md").read_text()
+    assert sorted(re.findall(r"^\| `([\w-]+)` \| [^|]+ \| [^|]+ \|$", page, re.M)) == sorted(codes)

@@ -71,7 +71,11 @@ def _commands(
     template, flex = f"{work}/template.json", ["gcloud", "dataflow", "flex-template"]
     account = options.service_account
     return [
-        ["gcloud", "builds", "submit", context, f"--tag={options.image}", project],
+        # A user who may not read the usual place of the log gets a failure for a sound build.
+        [
+            *("gcloud", "builds", "submit", context, f"--tag={options.image}", project),
+            f"--gcs-log-dir={work}/build-logs",
+        ],
         [
             *(*flex, "build", template, f"--image={options.image}", "--sdk-language=PYTHON"),
             *(f"--metadata-file={METADATA}", project),

@@ -191,7 +191,7 @@ def large(options):
         stored["plan"]["spacing_mm"], stored["plan"]["cohort"]["median_shape"] = LARGE_MM, LARGE
         (run / "config.json").write_text(json.dumps(stored))
     export = exported(options, run, "large-export")
-    for name in ("dicom-seg", "rtstruct"):
+    for name in ("rtstruct", "dicom-seg"):
         cost = predict(options, export, work / "series", "large-masks", f"--format={name}")
         found = sum(
             float(row["volume_ml"]) > 0 for row in read_csv(work / "large-masks/volumes.csv")

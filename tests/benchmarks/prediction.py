@@ -98,7 +98,8 @@ def beside_nnunet(options):
         scan = options.data / f"Task04_Hippocampus/imagesTr/{case}.nii.gz"
         shutil.copyfile(scan, work / f"scans/{case}_0000.nii.gz")
     peer = untrained_peer(options, title, 3)
-    settings = {"architecture": "full", "filters": 32, "mirror_axes": [0, 1, 2], "window_growth": 0}
+    network = {"strides": [[1, 1, 1], *[[2, 2, 2]] * 3], "kernels": [[3, 3, 3]] * 4}
+    settings = {"network": network, "mirror_axes": [0, 1, 2], "window_growth": 0}
     run = untrained(work, work / "raw" / title, "hippocampus", patch=[40, 56, 40], **settings)
     with np.load(run / "weights.npz") as weights:
         print(f"voxshard: {sum(one.size for one in weights.values()):,} parameters", flush=True)

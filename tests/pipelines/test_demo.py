@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from pipelines.command import main
+from pipelines.command import _COMMANDS, main
 
 
 @pytest.mark.slow
@@ -23,13 +23,13 @@ def test_the_demo_learns_and_leaves_a_picture(tmp_path, monkeypatch, capsys):
     assert Image.open(tmp_path / "demo/result.png").width > 1000
 
 
-@pytest.mark.parametrize(
-    "words", [["prep"], ["verify"], ["train"], ["predict"], ["train", "predict"]]
-)
-def test_the_console_command_has_the_same_subcommands(words, capsys):
+@pytest.mark.parametrize("words", [*([name] for name in _COMMANDS), ["train", "predict"]])
+def test_each_help_starts_with_the_common_options_and_ends_with_an_example(words, capsys):
     with pytest.raises(SystemExit) as stop:
         main([*words, "--help"])
-    assert stop.value.code == 0 and capsys.readouterr().out.startswith(
-        f"usage: voxshard {' '.join(words)} "
-    )
-    assert main([]) == 2
+    text, program = capsys.readouterr().out, f"voxshard {' '.join(words)} "
+    assert stop.value.code == 0 and text.startswith(f"usage: {program}")
+    assert re.findall(r"^[a-z].*:$", text, re.M)[0] == "common options:"
+    example = text.rpartition(f"\nexample:\n  {program}")[2]
+    assert example.count("\n") == 1 and all(f"  {f}" in text for f in re.findall(r"--\S+", example))
+    assert main([]) == 2 and f"  {words[0]} " in capsys.readouterr().err

@@ -1,6 +1,6 @@
 """How a case's CSV columns become the numbers that condition the network.
 
-docs/training.md gives the rules.
+docs/settings.md gives the rules.
 """
 
 import math

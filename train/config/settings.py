@@ -1,4 +1,4 @@
-"""Every setting of a run. docs/training.md explains each one."""
+"""Every setting of a run. docs/settings.md explains each one."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
@@ -187,5 +187,5 @@ def read_settings(storage: Storage, config_file: str | None, flags: Mapping[str,
     except msgspec.ValidationError as error:
         where = f" in {config_file}" if config_file else ""
         raise UsageError(
-            f"a setting{where} cannot be used: {error}. docs/training.md lists them."
+            f"a setting{where} cannot be used: {error}. docs/settings.md lists them."
         ) from None
