@@ -17,6 +17,7 @@ from prep.job.retry import retrying
 from prep.job.runners import DATAFLOW, default_workers, prepared, runner_of
 from prep.job.settings import Job
 from prep.machine import cache_folder
+from prep.manifest import SHARD_FOLDER
 from prep.records.dataset import locked_data
 from prep.remote import absolute, scheme_of
 from prep.sources.arrays import SPOOL_TABLE, SPOOLED, spool
@@ -140,6 +141,8 @@ def _run(job: Job, beam_arguments: Sequence[str], workers: int | None) -> Result
 
         run = run or prepared(beam_arguments, workers)
         found = run(lambda pipeline, events: build_graph(pipeline, job, events), job.output, count)
+        if not scheme_of(job.output):  # A cluster goes on without a worker that was killed.
+            job.storage.delete_partial_files(os.path.join(job.output, SHARD_FOLDER))
     return msgspec.convert(found.result | {"counters": found.counters}, Result, str_keys=True)
 
 

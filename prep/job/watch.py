@@ -33,13 +33,16 @@ def watched(
     """Calls `run` in a thread. `look` is called often, and raises if the job cannot end. `stop`
     ends what is left of it, and says whether `run` is then not worth waiting for.
     """
-    failures: list[Exception] = []
+    # An event, as a thread whose `join` was interrupted by Ctrl-C passes for ended.
+    failures, ended = list[Exception](), threading.Event()
 
     def guarded(events: Events) -> None:
         try:
             run(events)
         except Exception as error:
             failures.append(error)
+        finally:
+            ended.set()
 
     # In memory where possible, so that the message of a full disk still gets through.
     scratch = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -49,12 +52,12 @@ def watched(
         try:
             with file:
                 runner.start()
-                delivered = _follow(EventReader(file.name), runner, look)
+                delivered = _follow(EventReader(file.name), ended, look)
         finally:
             # With the file gone, threads stop after their current case. The output stays locked
             # until then.
-            if runner.is_alive():
-                runner.join(1 if stop() else _WIND_DOWN_SECONDS)
+            if not ended.is_set():
+                ended.wait(1 if stop() else _WIND_DOWN_SECONDS)
     if delivered is not None:
         return delivered
     if isinstance(failures[0], OSError | MemoryError):
@@ -81,17 +84,16 @@ def _beam_quiet() -> Iterator[None]:
 
 
 def _follow(
-    reader: EventReader, runner: threading.Thread, look: Callable[[], None]
+    reader: EventReader, ended: threading.Event, look: Callable[[], None]
 ) -> Delivered | None:
     bar: Any = None
     try:
         while True:
-            runner.join(_POLL_SECONDS)
             # Looked at before reading, so that the last words of a job are never missed.
-            ended = not runner.is_alive()
+            has_ended = ended.wait(_POLL_SECONDS)
             for kind, value in reader.read():
                 if kind == "result":
-                    runner.join(_WIND_DOWN_SECONDS)
+                    ended.wait(_WIND_DOWN_SECONDS)
                     if bar is not None:  # A cluster's last news may come after its result.
                         bar.update(bar.total - bar.n)
                     return Delivered(*value)
@@ -107,7 +109,7 @@ def _follow(
                     bar.update(min(value, bar.total - bar.n))
                 elif kind == "skipped":  # Took no time, so it must not count towards the pace.
                     bar.total = max(bar.n, bar.total - value)
-            if ended:
+            if has_ended:
                 return None
             look()
     finally:

@@ -59,6 +59,8 @@ _STARTS = {
         "covariates.json": rb'\[\n \{\n  "name"',
         "model.onnx": rb"\x08.\x12\x07tf2onnx",
         "saved_model": b"",
+        "predictor": b"",
+        "ensemble.json": _VERSIONED + b"runs",
     },
 }
 # Where a file's start says too little, this one must be the release's too. It is replaced last.
@@ -68,6 +70,7 @@ _WITNESSES = {
     ("export", "covariates.json"): "model-card.md",
     ("export", "model.onnx"): "model-card.md",
     ("export", "saved_model"): "model-card.md",
+    ("export", "predictor"): "predictor/ensemble.json",
 }
 # Where a NIfTI-1 and a NIfTI-2 header keep their description, in which `predict` left its name.
 _DESCRIPTIONS = 148, 240

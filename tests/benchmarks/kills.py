@@ -103,6 +103,8 @@ def results(folder):
             content = gzip.decompress(content) if path.suffix == ".gz" else json.loads(content)
         elif path.suffix == ".html":
             assert content.rstrip().endswith(b"</html>"), path
+            # A run's page has its minutes, and its curves lose a few points at each kill.
+            content = None if b"<title>voxshard: training run" in content else content
         found[parts] = None if set(parts) & set(UNREPEATABLE) else content
     assert found[(MINE,)] == b"mine"
     return {

@@ -124,7 +124,7 @@ class MaskFolder:
             self.outputs.write(path, content, made_from=stamp)
 
     def note(self, outcome: Outcome, stamp: str, picture: bytes) -> None:
-        """After `write`: with it, the case is finished."""
+        """Before `write`, so that a case whose masks are there is finished."""
         for name, content in (
             (picture_name(outcome.case), picture),
             (_note_name(outcome.case), msgspec.msgpack.encode((stamp, outcome))),

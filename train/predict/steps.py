@@ -129,13 +129,13 @@ class Steps:
             return self._write(item.reject(error.finding))
         if item.answer.probabilities is not None:
             contents.append(mask_image(item.answer.probabilities, scan))
-        self.output.write(item.case, item.stamp, contents)
         warnings, volumes = item.told(item.warnings), volumes_ml(classes, values, grid.voxel_ml)
         review = review_of(classes, grid, box, item.answer.doubt, warnings, ensemble.configs)
         shown = classes == values.index(review.weakest) if volumes[review.weakest] else classes
         picture = picture_of(image, grid, box, [classes], values, busiest_point(shown))
         outcome = Outcome(item.case.id, warnings, volumes, review, is_new=True)
         self.output.note(outcome, item.stamp, picture)
+        self.output.write(item.case, item.stamp, contents)
         return outcome
 
     def _volumes_in(self, path: str, case: Case) -> Volumes:
