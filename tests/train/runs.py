@@ -111,6 +111,6 @@ def exhaust_memory(*_, **__):
 
 @pytest.fixture(autouse=True, scope="module")
 def every_window():
-    """The host would else skip those that are empty."""
-    with mock.patch("train.predict.on_host.background_answer", return_value=None):
+    """The predictor would else skip those that are empty."""
+    with mock.patch("train.predict.task.background_answer", return_value=None):
         yield

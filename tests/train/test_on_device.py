@@ -10,11 +10,7 @@ from msgspec.structs import replace
 from prep.plan import Label
 from prep.scans.grid import Grid, whole
 from prep.storage import Storage
-from tests.train.runs import (
-    as_gpu,
-    every_window,  # noqa: F401
-    exhaust_memory,
-)
+from tests.train.runs import as_gpu, exhaust_memory
 from train.backend import blend
 from train.backend.blend import Blender
 from train.backend.startup import find_backend
@@ -44,7 +40,7 @@ class Network:
         return self.head_weights[1:].astype(np.float32), self.head_weights[0].astype(np.float32)
 
 
-def compare_with_the_host(base, kind, shape, result, slice_mm, seed=0):
+def compare_with_the_host(base, kind, shape, result, slice_mm, seed=0, air_from=None):
     labels = tuple(Label(value, str(value)) for value in range(13 if kind == "head last" else 3))
     regions = {"all": (1, 2), "core": (2,)} if kind == "regions" else {}
     plan = replace(
@@ -58,6 +54,8 @@ def compare_with_the_host(base, kind, shape, result, slice_mm, seed=0):
         for n, patch in enumerate([(6, 5, 4), (6, 5, 4), (3, 8, 8)])
     ]
     image = np.random.default_rng(seed).normal(size=(*shape, 2)).astype(np.float16)
+    if air_from is not None:
+        image[air_from:] = 0
     grid = Grid(tuple(np.add(result, (3, 0, 1))), np.diag([1, 1, slice_mm, 1]))
     crop = (slice(2, 2 + result[0]), slice(0, result[1]), slice(0, result[2]))
     blender = Blender(find_backend().first_devices(1))
@@ -71,6 +69,7 @@ def compare_with_the_host(base, kind, shape, result, slice_mm, seed=0):
     np.testing.assert_allclose(ours.probabilities, hosts.probabilities, atol=1e-5)
     second, best = np.moveaxis(np.sort(hosts.probabilities)[..., -2:], -1, 0)
     assert ((ours.classes == hosts.classes) | (best - second < 1e-4)).all()
+    return ours
 
 
 @pytest.mark.parametrize("kind", ["logits", "head last", "regions"])
@@ -78,6 +77,13 @@ def compare_with_the_host(base, kind, shape, result, slice_mm, seed=0):
 @given(sizes, sizes, st.sampled_from([1, 7]), st.integers(0, 9))
 def test_the_device_gives_the_hosts_mask(run, kind, shape, result, slice_mm, seed):
     compare_with_the_host(read_config(Storage(), str(run)), kind, shape, result, slice_mm, seed)
+
+
+@pytest.mark.parametrize("air_from", [0, 5])
+def test_the_device_skips_windows_of_air_as_the_host_does(run, air_from):
+    shape, base = (30, 7, 9), read_config(Storage(), str(run))
+    found = compare_with_the_host(base, "logits", shape, shape, 1, air_from=air_from)
+    assert found.classes.any() == bool(air_from) and found.probabilities[14:, ..., 0].min() > 0.98
 
 
 def test_a_result_larger_than_one_call_is_put_together_in_order(run, monkeypatch):

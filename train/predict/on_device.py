@@ -17,7 +17,7 @@ from train.config.run_folder import RunConfig
 from train.predict.doubt import sampling_step
 from train.predict.predictor import Predictor, head_comes_last
 from train.predict.task import Task, View
-from train.predict.windows import in_batches, padded, placed_windows, spans
+from train.predict.windows import Span, in_batches, padded, placed_windows, spans
 
 _SAMPLED_VALUES = 1 << 24
 
@@ -93,25 +93,37 @@ def _answers(
     group = view.group
     image, scan = padded(view.image, group.patch)
     windows = list(itertools.product(*map(spans, image.shape[:3], group.patch)))
-    size = group.windows_per_batch
+    placed, size = placed_windows(view.image.shape[:3], group.patch, 0), group.windows_per_batch
+    needed = task.needed(view, placed)
 
-    def placement(number: int) -> Placement:
+    def placement(window: Sequence[Span], *, counts: bool = True) -> Placement:
         """Padding, and a window that only fills up its batch, are added with no weight."""
         indices, weights = [], []
-        for (place, weight), inner in zip(windows[number % len(windows)], scan, strict=True):
+        for (place, weight), inner in zip(window, scan, strict=True):
             line = np.arange(place.start, place.stop, dtype=np.int32)
             kept = line.clip(inner.start, inner.stop - 1)
             indices.append(kept - inner.start)
-            weights.append(weight * (line == kept) * (number < len(windows)))
+            weights.append(weight * (line == kept) * counts)
         return Placement(indices, weights)
 
-    voxels = (image[tuple(place for place, _ in window)] for window in windows)
-    placed, waiting = placed_windows(view.image.shape[:3], group.patch, 0), None
+    if task.for_air is not None and not all(needed):
+        (for_air,) = blender.send([np.tile(task.for_air, (1, *group.patch, 1))])
+        for window, is_needed in zip(windows, needed, strict=True):
+            if not is_needed:
+                yield [for_air], [placement(window)]
+
+    windows = list(itertools.compress(windows, needed))
+    placed = list(itertools.compress(placed, needed))
+    voxels, waiting = (image[tuple(place for place, _ in window)] for window in windows), None
     for number, batch in enumerate(blender.send(in_batches(voxels, size))):
         copies = [list[Tensor]() for _ in group.networks]
         pairs = zip(group.networks, copies, strict=True)
         answers = [network(batch, task.covariates, own) for network, own in pairs]
-        yield answers, [placement(number * size + n) for n in range(size)]
+        numbers = range(number * size, (number + 1) * size)
+        yield (
+            answers,
+            [placement(windows[n % len(windows)], counts=n < len(windows)) for n in numbers],
+        )
         # A batch late, so that the device has work while the samples are fetched.
         if waiting:
             task.compare(view, *waiting)

@@ -13,7 +13,6 @@ from prep import machine
 from prep.ahead import ahead
 from prep.findings import BadCase
 from prep.voxels.restore import Restored, resample_planes, restore
-from train.predict.air import air_test, background_answer
 from train.predict.doubt import sampling_step
 from train.predict.task import Task, View
 from train.predict.windows import (
@@ -41,17 +40,12 @@ def predict_on_host(task: Task) -> Restored:
             return parts[0]
         return np.concatenate(parts, axis=-1) if task.side_by_side else sum(parts[1:], parts[0])
 
-    # Side by side, one group's features cannot be chosen without those of the others.
-    is_shared = task.side_by_side and len(task.views) > 1
-    for_air = None if is_shared else background_answer(*task.linear_form)
-
     def answers(view: View, windows: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         placed, size = (
             placed_windows(view.image.shape[:3], view.group.patch, axis),
             view.group.windows_per_batch,
         )
-        is_air = air_test(view.group.networks[0].config.plan, view.image)
-        needed = [for_air is None or not is_air(view.image[one.box]) for one in placed]
+        needed, for_air = task.needed(view, placed), task.for_air
         asked = list(itertools.compress(placed, needed))
 
         def answer(numbered: tuple[int, np.ndarray]) -> tuple[np.ndarray, list[list[Any]], int]:

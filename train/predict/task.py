@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from prep.scans.grid import Box, Grid, Shape
 from prep.voxels.rescale import Scale
 from train.config.covariates import Row
 from train.config.run_folder import RunConfig
+from train.predict.air import air_test, background_answer
 from train.predict.doubt import Doubt
 from train.predict.windows import Placed, window_for
 
@@ -73,6 +75,18 @@ class Task:
         """`scores_of` as a matrix and a bias, from what it does to zero and to each channel."""
         (bias,) = self.scores_of(np.zeros((1, self.channels), np.float32))
         return self.scores_of(np.eye(self.channels, dtype=np.float32)) - bias, bias
+
+    @cached_property
+    def for_air(self) -> np.ndarray | None:
+        """The channels that stand in for a group's answer in a window of air, if any can."""
+        # Side by side, one group's features cannot be chosen without those of the others.
+        is_shared = self.side_by_side and len(self.views) > 1
+        return None if is_shared else background_answer(*self.linear_form)
+
+    def needed(self, view: View, windows: Sequence[Placed]) -> list[bool]:
+        """For each window, whether the networks must be asked."""
+        is_air = air_test(view.group.networks[0].config.plan, view.image)
+        return [self.for_air is None or not is_air(view.image[one.box]) for one in windows]
 
     def compare(self, view: View, copies: Sequence[list[Any]], windows: Sequence[Placed]) -> None:
         """`copies` has a list from each of the view's networks, for one batch of those windows."""
