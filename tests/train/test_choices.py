@@ -149,6 +149,15 @@ def test_each_choice_has_a_reason_and_flags_come_first():
     assert all(": " in note and " (" in note for note in chosen(SMALL, minutes=2)[1])
 
 
+def test_the_full_network_is_as_wide_as_nnunets_whatever_the_budget():
+    plan = plan_of((128, 128, 128))
+    for budget in ({"steps": 10}, {"minutes": 2}):
+        network = chosen(plan, architecture="full", filters=32, patch=(128,) * 3, **budget)[
+            0
+        ].network
+        assert list(network.widths) == [32, 64, 128, 256, 320, 320]
+
+
 def test_with_no_budget_one_is_chosen_and_stated():
     (few, notes), (many, _) = (chosen(plan_of((40, 56, 40), cases=n)) for n in (200, 50_000))
     assert 10 <= few.minutes < many.minutes <= 120

@@ -229,10 +229,11 @@ class Sizer:
         if (self.requested.dimensions or (2 if is_stack else 3)) == 2:
             stages[across] = 1
         network = network_for(self.plan, stages, spacing)
+        widest = _ANY if self.requested.architecture == "full" else limits.max_filters
         return msgspec.structs.replace(
             network,
             filters=int(min(network.filters, limits.filters)),
-            max_filters=int(min(network.max_filters, limits.max_filters)),
+            max_filters=int(min(network.max_filters, widest)),
             # With two stages, a light network sees too little around each voxel.
             light=limits.light and len(network.strides) > 2,
             residual=network.residual or limits.residual,
