@@ -136,11 +136,16 @@ class Grid:
 
 def bounding_box(inside: np.ndarray) -> Box | None:
     """The smallest box around all non-zero voxels."""
-    plane = np.asarray(inside.any(axis=2))
+    # NumPy is five times slower on a reversed view, as an LPS scan's is.
+    ways = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in inside.strides)
+    forward = inside[ways]
+    plane = np.asarray(forward.any(axis=2))
     if not plane.any():
         return None
-    x, y = _span(plane.any(axis=1)), _span(plane.any(axis=0))
-    return x, y, _span(inside[x, y].any(axis=(0, 1)))
+    lines = [plane.any(axis=1), plane.any(axis=0)]
+    lines.append(forward[_span(lines[0]), _span(lines[1])].any(axis=(0, 1)))
+    x, y, z = (_span(line[way]) for line, way in zip(lines, ways, strict=True))
+    return x, y, z
 
 
 def corners_of(box: Sequence[slice]) -> np.ndarray:

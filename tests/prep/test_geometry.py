@@ -8,7 +8,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from prep.scans.formats import open_scan
-from prep.scans.grid import Grid
+from prep.scans.grid import Grid, bounding_box
 from prep.scans.write import mask_image
 from prep.voxels.resample import linear_weights, resample_classes, resample_image
 from prep.voxels.restore import resample_planes, restore
@@ -296,3 +296,10 @@ def test_a_negative_spacing_with_no_form_mirrors_nothing(tmp_path):
     signed = save(tmp_path / "signed.nii", image, pixdim=[1, -1, 1.25, 2, 0, 0, 0, 0], **formless)
     plain = save(tmp_path / "plain.nii", image, **formless)
     assert_same_record(record_of(signed, label), record_of(plain, label))
+
+
+@given(shapes, st.tuples(*[st.sampled_from([1, -1])] * 3), st.integers(0, 99))
+def test_the_bounding_box_of_a_reversed_view_is_that_of_its_voxels(shape, ways, seed):
+    voxels = -(np.random.default_rng(seed).random(shape) < 3 / np.prod(shape)).astype(np.int16)
+    view = voxels[tuple(slice(None, None, way) for way in ways)]
+    assert [bounding_box(view)] == (ndimage.find_objects(-view) or [None])
