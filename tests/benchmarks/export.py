@@ -145,9 +145,9 @@ def acdc_peer(options):
     theirs = peer("nnUNetv2_predict", "-i", scans, "-o", masks, *flags)
     ours = predict(options, export, scans, "few-masks")
     ratio = theirs.seconds / ours.seconds
-    print(
-        f"{options.scans} scans: nnU-Net {theirs}; voxshard {ours}; {ratio:.0f} times", flush=True
-    )
+    print(f"{options.scans} scans: nnU-Net {theirs}; voxshard {ours}; {ratio:.0f} times")
+    fold = predict(options, export, held_out_scans(options, "acdc-scans"), "few-masks")
+    print(f"The whole fold, voxshard alone: {fold}", flush=True)
 
 
 def ten_organs(shape, seed):
@@ -181,7 +181,7 @@ def large(options):
                 save(work / f"large-scans/{seed}/{name}.nii", voxels, np.diag([*TRAINED_MM, 1]))
     if not run.exists():
         voxshard(work, "prep", "--input", work / "large-scans", "--output", work / "large-data")
-        settings = {"steps": 500, "fold": "all", "patch": [64] * 3, "batch_size": 1}
+        settings = {"steps": 1200, "fold": "all", "patch": [64] * 3, "batch_size": 1}
         settings |= {"coarse_spacing": "none", "mirror_axes": [0], "spacing": TRAINED_MM}
         settings |= {"foreground_share": 0.9, "augmentation": "none"}
         (config := work / "large.json").write_text(json.dumps(settings))
