@@ -144,7 +144,7 @@ def bounding_box(inside: np.ndarray) -> Box | None:
         return None
     lines = [plane.any(axis=1), plane.any(axis=0)]
     lines.append(forward[_span(lines[0]), _span(lines[1])].any(axis=(0, 1)))
-    x, y, z = (_span(line[way]) for line, way in zip(lines, ways, strict=True))
+    x, y, z = (_span(np.asarray(line)[way]) for line, way in zip(lines, ways, strict=True))
     return x, y, z
 
 

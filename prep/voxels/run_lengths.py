@@ -5,7 +5,7 @@ each structure's bounding box would cost the whole volume, once a stray voxel wi
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -62,6 +62,16 @@ class Runs:
         ours, theirs = other._meeting(self.starts, self.stops)
         stops = np.minimum(self.stops[ours], other.stops[theirs])
         return ours, theirs, stops - np.maximum(self.starts[ours], other.starts[theirs])
+
+    def faces(self, classes: int) -> np.ndarray:
+        """Axes × classes: the faces of each class's voxels that touch no voxel of that class."""
+        voxels, found = np.bincount(self.classes, self.lengths, classes), []
+        for shift in (1, self.shape[0], self.shape[0] * self.shape[1]):
+            moved = replace(self, starts=self.starts + shift, stops=self.stops + shift)
+            ours, theirs, shared = self.overlaps(moved)
+            inner = shared * (self.classes[ours] == self.classes[theirs])
+            found.append(2 * (voxels - np.bincount(self.classes[ours], inner, classes)))
+        return np.array(found)
 
     def _meeting(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of a given span and a run that reaches into it."""

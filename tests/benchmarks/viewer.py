@@ -57,7 +57,7 @@ def orthanc(folder, requests):
 
 def serve_viewer(page, ohif, pacs):
     """From the PACS's own address. Requests to any other are dropped."""
-    source = {name: f"{pacs}/dicom-web" for name in ("qidoRoot", "wadoRoot")}
+    source = dict.fromkeys(("qidoRoot", "wadoRoot"), f"{pacs}/dicom-web")
     source |= {"imageRendering": "wadors", "thumbnailRendering": "wadors"}
     source["bulkDataURI"] = {"enabled": True}
     namespace = "@ohif/extension-default.dataSourcesModule.dicomweb"

@@ -72,6 +72,10 @@ def test_runs_hold_exactly_the_foreground(pair):
     runs, rebuilt = runs_of(pair[0]), np.zeros_like(pair[0])
     rebuilt[runs.voxels()] = np.repeat(runs.classes, runs.lengths)
     np.testing.assert_array_equal(rebuilt, pair[0])
+    for number in (1, 2):
+        inside = np.pad(pair[0] == number, 1)
+        faces = [np.diff(inside, axis=axis).sum() for axis in range(3)]
+        assert runs.faces(3)[:, number].tolist() == faces
 
 
 def test_boxes_solved_by_hand():

@@ -66,6 +66,18 @@ def test_each_reason_is_told_in_words(run, box, sure, shift, code, words):
     assert (review.doubt > 0.04) == bool(review.reasons)
 
 
+def test_a_thin_structure_is_more_doubtful_than_a_round_one_of_its_volume(run):
+    config = replace(read_config(Storage(), str(run)), surveyed=None)
+    grid, doubts = Grid((20, 20, 20), np.diag([1.0, 1, 2, 1])), []
+    for box in (np.s_[:8, :8, :4], np.s_[:16, :16, :1]):
+        classes = np.zeros(grid.shape, np.uint8)
+        classes[box] = 1
+        doubts.append(review_of(classes, grid, whole(grid.shape), Doubt(2), [], [config]).doubt)
+    # Surfaces of 384 and 640 mm² around 512 mm³.
+    error_mm = min(config.scale.spacing_mm) / 8
+    assert doubts == pytest.approx([error_mm * 384 / 1024, error_mm * 640 / 1024])
+
+
 def test_the_worst_scan_comes_first_and_a_rerun_keeps_the_list(export, tmp_path, page):
     noise = np.random.default_rng(0).integers(20, 80, (14, 12, 10, 2)).astype(np.int16)
     for name, image in (("a", two_channels(1)), ("=<b>&", noise), ("c", two_channels(2))):

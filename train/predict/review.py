@@ -7,7 +7,7 @@ import numpy as np
 
 from prep.findings import Finding
 from prep.scans.grid import Box, Grid
-from prep.voxels.run_lengths import runs_of
+from prep.voxels.run_lengths import Runs, runs_of
 from train.config.run_folder import LabelFacts, RunConfig
 from train.predict.doubt import Doubt, mean_of
 
@@ -18,6 +18,8 @@ _LOW_AGREEMENT = 0.8
 _NEARLY_ALL, _FEWEST_CASES = 0.9, 4
 # What a kind of reason adds to the doubt, beyond the Dice that the network expects to lose.
 _WEIGHTS = {"missing": 0.3, "unlike": 0.2, "size": 0.05, "place": 0.05}
+# Even a sure outline is off by about this share of the network's voxel, as the masks' own are.
+_OUTLINE_ERROR, _MOST_OUTLINE_LOSS = 1 / 8, 0.2
 _UNLIKE = ("unlike-spacing", "unlike-intensity", "covariate", "no-orientation")
 _DIRECTIONS = (("left", "right"), ("back", "front"), ("down", "up"))
 
@@ -59,7 +61,8 @@ def review_of(
     lows = [low for one in configs if (low := one.validated.low_certainty) is not None]
     low = min(lows, default=_LOW_CERTAINTY)
     reasons = [Reason("unlike", one.cause) for one in findings if one.code in _UNLIKE]
-    reasons += _of_structures(classes, grid, crop, configs[0])
+    runs = runs_of(classes[crop])
+    reasons += _of_structures(runs, grid.cropped(crop), configs[0])
     weakest = 0 if certainty is None else int(np.nanargmin(sure))
     if certainty is not None and certainty < low:
         usual = f", and nine held-out cases of ten reached {low:.3f}" if lows else ""
@@ -73,14 +76,21 @@ def review_of(
         reasons.append(Reason("disagree", text))
     known = [one for one in (certainty, agreement) if one is not None] or [1.0]
     added = sum(_WEIGHTS.get(kind, 0) for kind in {one.kind for one in reasons})
-    score = 1 - float(np.mean(known)) + added
+    score = 1 - float(np.mean(known)) + _outline_loss(runs, grid, configs[0]) + added
     return Review(score, certainty, agreement, tuple(reasons), labels[weakest].value)
 
 
-def _of_structures(
-    classes: np.ndarray, grid: Grid, crop: Box, config: RunConfig
-) -> Iterator[Reason]:
-    labels, surveyed, runs = config.targets.labels, config.surveyed, runs_of(classes[crop])
+def _outline_loss(runs: Runs, grid: Grid, config: RunConfig) -> float:
+    """The mean Dice that a small error all along the outlines costs. Thin structures lose most."""
+    classes, error_mm = len(config.targets.labels), _OUTLINE_ERROR * min(config.scale.spacing_mm)
+    voxels = np.bincount(runs.classes, runs.lengths, classes)
+    wrong = np.divide(error_mm, grid.spacing_mm) @ runs.faces(classes)
+    losses = np.minimum(wrong[voxels > 0] / (2 * voxels[voxels > 0]), _MOST_OUTLINE_LOSS)
+    return mean_of(losses) or 0.0
+
+
+def _of_structures(runs: Runs, grid: Grid, config: RunConfig) -> Iterator[Reason]:
+    labels, surveyed = config.targets.labels, config.surveyed
     if surveyed is None:
         if not len(runs.starts):
             yield Reason("missing", "the mask is empty")
@@ -93,7 +103,7 @@ def _of_structures(
         if (facts := surveyed.labels.get(label.value)) is None:
             continue
         if voxels[number]:
-            centre = sums[:, number] / voxels[number] / classes[crop].shape
+            centre = sums[:, number] / voxels[number] / grid.shape
             yield from _if_odd(label.name, voxels[number] * grid.voxel_ml, centre, facts)
         elif facts.cases >= max(_FEWEST_CASES, _NEARLY_ALL * surveyed.cases):
             held = f"{facts.cases} of {surveyed.cases} training masks"
