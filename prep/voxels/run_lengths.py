@@ -63,9 +63,13 @@ class Runs:
         stops = np.minimum(self.stops[ours], other.stops[theirs])
         return ours, theirs, stops - np.maximum(self.starts[ours], other.starts[theirs])
 
+    def voxel_counts(self, classes: int) -> np.ndarray:
+        """For each class, its number of voxels. The background has no runs, and so counts 0."""
+        return np.bincount(self.classes, self.lengths, classes)
+
     def faces(self, classes: int) -> np.ndarray:
         """Axes × classes: the faces of each class's voxels that touch no voxel of that class."""
-        voxels, found = np.bincount(self.classes, self.lengths, classes), []
+        voxels, found = self.voxel_counts(classes), []
         for shift in (1, self.shape[0], self.shape[0] * self.shape[1]):
             moved = replace(self, starts=self.starts + shift, stops=self.stops + shift)
             ours, theirs, shared = self.overlaps(moved)

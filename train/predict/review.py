@@ -83,7 +83,7 @@ def review_of(
 def _outline_loss(runs: Runs, grid: Grid, config: RunConfig) -> float:
     """The mean Dice that a small error all along the outlines costs. Thin structures lose most."""
     classes, error_mm = len(config.targets.labels), _OUTLINE_ERROR * min(config.scale.spacing_mm)
-    voxels = np.bincount(runs.classes, runs.lengths, classes)
+    voxels = runs.voxel_counts(classes)
     wrong = np.divide(error_mm, grid.spacing_mm) @ runs.faces(classes)
     losses = np.minimum(wrong[voxels > 0] / (2 * voxels[voxels > 0]), _MOST_OUTLINE_LOSS)
     return mean_of(losses) or 0.0
@@ -97,7 +97,7 @@ def _of_structures(runs: Runs, grid: Grid, config: RunConfig) -> Iterator[Reason
         return
     middles = np.array(np.unravel_index(runs.starts, runs.shape, order="F"), float) - 0.5
     middles[0] += (runs.lengths - 1) / 2
-    voxels = np.bincount(runs.classes, runs.lengths, len(labels))
+    voxels = runs.voxel_counts(len(labels))
     sums = np.array([np.bincount(runs.classes, one * runs.lengths, len(labels)) for one in middles])
     for number, label in enumerate(labels):
         if (facts := surveyed.labels.get(label.value)) is None:
