@@ -3,7 +3,7 @@
     python -m tests.benchmarks.export --data PUBLIC --acdc ACDC --acdc-run RUN --peer PEER \\
         --work DIR
 
-RUN is a finished run on ACDC's fold 0. PEER has nnunetv2. Every command of
+RUN is a finished run on one of ACDC's folds. PEER has nnunetv2. Every command of
 ours but the training runs in the slim install, which this program makes first.
 """
 
@@ -40,6 +40,7 @@ def predict(options, model, source, output, *flags):
 
 
 def exported(options, run, name):
+    shutil.rmtree(options.work / name, ignore_errors=True)
     slim(options, "export", "--model", run, "--output", options.work / name)
     return options.work / name
 
@@ -52,12 +53,20 @@ def install(options):
     print(f"The slim install, with pip and compiled bytecode: {size / 1e6:.0f} MB", flush=True)
 
 
-def share_equal(first, second):
-    pairs = [
+def mask_pairs(first, second):
+    return [
         [np.asarray(nibabel.load(folder / path.name).dataobj) for folder in (first, second)]
         for path in first.glob("*.nii.gz")
     ]
+
+
+def share_equal(pairs):
     return sum((a == b).sum() for a, b in pairs) / sum(a.size for a, _ in pairs)
+
+
+def dice_of(pair):
+    a, b = pair
+    return 2 * ((a == b) & (a > 0)).sum() / (np.count_nonzero(a) + np.count_nonzero(b))
 
 
 def beside_its_run(options, run, export, scans, name):
@@ -65,8 +74,15 @@ def beside_its_run(options, run, export, scans, name):
     shutil.rmtree(other := options.work / f"{name}-of-run", ignore_errors=True)
     flags = "--model", run, "--input", scans, "--output", other, "--precision=float32"
     theirs = voxshard(options.work, "train", "predict", *flags)
-    equal = share_equal(options.work / f"{name}-masks", other)
+    equal = share_equal(mask_pairs(options.work / f"{name}-masks", other))
     print(f"{name}: export {ours}; run {theirs}; {equal:.6%} of voxels equal", flush=True)
+    default = predict(options, export, scans, f"{name}-default")
+    pairs = mask_pairs(options.work / f"{name}-masks", options.work / f"{name}-default")
+    print(
+        f"{name} in the default precision: {default}; {share_equal(pairs):.6%} of voxels equal "
+        f"float32's, and the least Dice of a scan against it is {min(map(dice_of, pairs)):.4f}",
+        flush=True,
+    )
 
 
 def one_scan(options):
@@ -124,8 +140,10 @@ def review(run, masks):
 
 
 def held_out_scans(options, name, count=None):
-    (folder := options.work / name).mkdir(exist_ok=True)
-    for case in read_json(options.acdc / "splits.json")[0]["val"][:count]:
+    shutil.rmtree(folder := options.work / name, ignore_errors=True)
+    folder.mkdir()
+    scored = read_json(options.acdc_run / "validation/metrics.json")["cases"]
+    for case in sorted(one["case"] for one in scored)[:count]:
         shutil.copy(options.acdc / f"imagesTr/{case}_0000.nii.gz", folder)
     return folder
 
