@@ -72,7 +72,7 @@ class ConfigOptions(BackendOptions):
 
 @dataclass(frozen=True)
 class BudgetOptions:
-    """The flags that say how long to train."""
+    """The flags that `run` shares with `train`: how long to train, and on what."""
 
     minutes: float | None = flag(
         "for all training, validation included; default: to suit the device and data",
@@ -82,6 +82,9 @@ class BudgetOptions:
     )
     steps: int | None = flag(
         "for each fold, in place of --minutes", "N", type=at_least(1), exclusive="budget"
+    )
+    no_unlabelled: bool = flag(
+        "learn from the labelled cases alone", default=False, group=_LEARNING
     )
 
 

@@ -20,7 +20,7 @@ from prep.core.secret import own_secret
 from prep.core.storage import Storage, read_json, scheme_of
 from train.config.trained_on import TrainedOn, id_fingerprints, record_of
 
-MODEL_VERSION = 3
+MODEL_VERSION = 4
 # What the runs did whose format lacks these settings. With no `spacing`, the plan's holds.
 _EARLIER_SETTINGS: dict[str, Any] = {
     "coarse_spacing": "none",
@@ -30,6 +30,7 @@ _EARLIER_SETTINGS: dict[str, Any] = {
     "mirror_pairs": (),
     "stretch": (),
     "window_growth": 0.0,
+    "unlabelled": False,
 }
 _EARLIER_AUGMENTATION = dict.fromkeys(
     ("turn", "crop", "outliers", "bias_field", "tissue", "ghosting"), 0.0

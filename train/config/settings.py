@@ -144,6 +144,8 @@ class Requested(StrictStruct, frozen=True, kw_only=True):
     mirror_pairs: tuple[tuple[Count, Count], ...] | None = None
     stretch: tuple[Stretch, ...] | None = None
     window_growth: Share | None = None
+    # Whether to learn from the data set's unlabelled scans too, if it has any.
+    unlabelled: bool = True
 
     def __post_init__(self) -> None:
         check_patch(self.patch or ())
