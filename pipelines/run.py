@@ -55,6 +55,7 @@ def _run(options: WholeRunOptions) -> int:
             output=folders.model,
             minutes=options.minutes,
             steps=options.steps,
+            no_unlabelled=options.no_unlabelled,
             fold=options.fold,
             config=options.config,
             backend=options.backend,
