@@ -18,6 +18,10 @@ from prep.core.storage import Storage, check_version, read_json
 MANIFEST_FILE = "manifest.json"
 SHARD_FOLDER = "shards"
 _SHARD_PATH = re.compile(rf"{SHARD_FOLDER}/[\w-][\w.-]*")
+# The fold of a case that is never trained on, and is scored only by `python -m train test`.
+TEST = -2
+# The fold of a scan that nobody has labelled.
+NO_MASK = -3
 REBUILD = "Delete that shard and run the conversion again: only it is rebuilt."
 
 
@@ -52,6 +56,17 @@ class Rejected(msgspec.Struct, frozen=True):
     fold: int | None = None
 
 
+class Origin(msgspec.Struct, frozen=True):
+    """Where the unlabelled scans were listed and how, so that they can be found again."""
+
+    # Each is empty if it was not given, or if its path may name a patient.
+    source: str = ""
+    unlabelled: str = ""
+    layout: str | None = None
+    image_patterns: tuple[str, ...] = ()
+    series: tuple[str, ...] = ()
+
+
 class Manifest(msgspec.Struct, frozen=True):
     """The index of a data set. `plan` is the shards' own, whatever plan.json says by now."""
 
@@ -72,10 +87,15 @@ class Manifest(msgspec.Struct, frozen=True):
     excluded: dict[str, int | None] = {}
     # Of the declared labels, to tell a changed declaration from an edited plan.
     labels_digest: str | None = None
+    # Scans with no mask, none of them twice, and none with the voxels of a labelled case.
+    unlabelled: tuple[Shard, ...] = ()
+    # By unlabelled case, the folds that hold its patient or a near copy of it. One may be TEST.
+    withheld: dict[str, tuple[int, ...]] = {}
+    origin: Origin | None = None
 
     @property
     def all_shards(self) -> tuple[Shard, ...]:
-        return self.shards + self.test_shards
+        return self.shards + self.test_shards + self.unlabelled
 
     @property
     def case_ids(self) -> list[str]:
@@ -98,6 +118,19 @@ class Manifest(msgspec.Struct, frozen=True):
         """Returns the stored shape of each case that trains while `fold` is held out."""
         shards = (shard for shard in self.shards if shard.fold != fold)
         return {id: shape for s in shards for id, shape in zip(s.cases, s.shapes, strict=True)}
+
+    def unlabelled_shapes(self, fold: int | str) -> dict[str, Shape]:
+        """Returns the stored shape of each unlabelled case that may train while `fold` is held out.
+
+        That leaves out the patients of that fold and of the test set, also where their labelled
+        cases are rejected or excluded at present.
+        """
+        return {
+            id: shape
+            for shard in self.unlabelled
+            for id, shape in zip(shard.cases, shard.shapes, strict=True)
+            if {fold, TEST}.isdisjoint(self.withheld.get(id, ()))
+        }
 
 
 def read_manifest(storage: Storage, data: str) -> Manifest:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import msgspec
 
 from prep.core.findings import Finding, first_few
+from prep.core.manifest import TEST as TEST
 from prep.io.scan import ScanRef, location_of, parse_scan_ref
 from prep.sources.safe_names import masked_path, masked_text
 from prep.sources.spec import Entry
 
-# The fold of a case that is never trained on, and is scored only by `python -m train test`.
-TEST = -2
 # The codes of the findings on what SOURCE holds besides its cases.
 UNUSED_FILES = ("not-listed", "passed-over")
 Structures = tuple[tuple[str, int], ...]
