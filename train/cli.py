@@ -115,6 +115,9 @@ def requested_settings(options: ConfigOptions) -> "Requested":
         for name, value in vars(options).items()
         if name in Requested.__struct_fields__ and value is not None
     }
+    flags.pop("unlabelled", None)  # That flag of `run` names a source to convert.
+    if getattr(options, "no_unlabelled", False):
+        flags["unlabelled"] = False
     return read_settings(Storage(), options.config, flags)
 
 
