@@ -3,12 +3,23 @@
 import colorsys
 import io
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from scipy import ndimage
 
-from prep.core.grid import Box, Grid, Shape, Spacing, as_shape, bounding_box
+from prep.core.grid import (
+    Box,
+    Grid,
+    Shape,
+    Spacing,
+    as_shape,
+    bounding_box,
+    box_between,
+    corners_of,
+    whole,
+)
 
 _FIRST_COLOURS = (
     (255, 80, 70),
@@ -19,6 +30,9 @@ _FIRST_COLOURS = (
     (255, 150, 40),
 )
 _THUMBNAIL_PIXELS = 128
+_DIVIDER = (48, 48, 48)
+# A direction gets a further letter once it leans 20° to that side.
+_LEAST_COSINE = 0.34
 
 
 def colour(value: int) -> tuple[int, ...]:
@@ -60,57 +74,68 @@ def with_context(box: Box, grid: Grid) -> Box:
     return x, y, z
 
 
+def box_around(masks: Sequence[np.ndarray], grid: Grid) -> Box:
+    """Finds what to show of a scan: all structures of the masks with their context, or else all."""
+    corners = [corners_of(box) for box in map(bounding_box, masks) if box]
+    if not corners:
+        return whole(grid.shape)
+    return with_context(box_between(np.min(corners, (0, 1)), np.max(corners, (0, 1))), grid)
+
+
 def three_views(
     image: np.ndarray,
     classes: np.ndarray,
     values: Sequence[int],
-    spacing_mm: Spacing,
+    grid: Grid | Spacing,
     pixels: int,
-    point: tuple[int, int, int] | None = None,
+    point: Shape | None = None,
     over: Sequence[np.ndarray] = (),
 ) -> Image.Image:
-    """Draws the axial, coronal and sagittal slice through a point of an RAS volume.
+    """Draws the axial, coronal and sagittal slice through a point, as a PACS shows them.
 
-    The patient's right is on the right, as is the front in the sagittal view. `over` has further
-    volumes of classes, which are drawn on top.
+    The patient's right is on the left, as is the front in the sagittal view. `grid` gives the
+    volume's directions and spacing, in any axis order. Letters name the sides, unless it has no
+    orientation or is only a spacing. `over` has further volumes of classes, drawn on top.
     """
-    point = point or busiest_point(classes)
-    cuts = [tuple(point[a] if a == axis else slice(None) for a in range(3)) for axis in (2, 1, 0)]
-    planes = [image[cut].astype(np.float32) for cut in cuts]
-    ordered = np.sort(
-        np.concatenate([plane.ravel()[:: plane.size // 4096 + 1] for plane in planes])
-    )
-    low, high = ordered[ordered.size // 100], ordered[-1 - ordered.size // 100]
-    palette = [part for value in values for part in colour(value)]
-    scale = pixels / max(np.multiply(image.shape, spacing_mm))
-    sides = (
-        np.maximum(1, np.rint(np.multiply(image.shape, spacing_mm) * scale)).astype(int).tolist()
-    )
+    is_oriented = isinstance(grid, Grid) and getattr(grid, "is_oriented", True)
+    if not isinstance(grid, Grid):
+        grid = Grid(image.shape, np.diag([*grid, 1]))
+    to_ras = grid.orientation_to()
+    first = np.array(point or busiest_point(classes))
+    at = to_ras.box(box_between(first, first + 1), image.shape)
+    image, *masks = map(to_ras.apply, (image, classes, *over))
+    grid = grid.reoriented(to_ras)
+    cuts = [(slice(None),) * axis + (at[axis].start,) for axis in (2, 1, 0)]
+    greys = _grey([image[cut].astype(np.float32) for cut in cuts])
+    sides_mm = np.multiply(image.shape, grid.spacing_mm)
+    sides = np.maximum(1, np.rint(sides_mm * pixels / sides_mm.max())).astype(int).tolist()
     sheet = Image.new("RGB", (3 * pixels, pixels))
-    for index, (axis, cut, plane) in enumerate(zip((2, 1, 0), cuts, planes, strict=True)):
-        width, height = (side for other, side in enumerate(sides) if other != axis)
-        grey = (np.clip((plane - low) / (high - low or 1), 0, 1) * 255).astype(np.uint8)
-        view = _upright(grey).resize((width, height), Image.Resampling.BILINEAR).convert("RGB")
-        for layer, volume in enumerate((classes, *over)):
-            overlay = _upright(volume[cut].astype(np.uint8)).resize(
-                (width, height), Image.Resampling.NEAREST
-            )
-            opacity = _opacity(np.asarray(overlay), fill=0 if over else 50)
-            if over and not layer:
-                # Wider, so that it still shows where another outline lies on it.
-                opacity = ndimage.maximum_filter(opacity, 3)
-                overlay = overlay.filter(ImageFilter.MaxFilter(3))
-            overlay.putpalette(palette)
-            view.paste(overlay.convert("RGB"), mask=Image.fromarray(opacity))
-        sheet.paste(view, (index * pixels + (pixels - width) // 2, (pixels - height) // 2))
+    for index, (across, up) in enumerate(((0, 1), (0, 2), (1, 2))):
+        size = sides[across], sides[up]
+        view = _outlined(greys[index], [mask[cuts[index]] for mask in masks], values, size)
+        cell = Image.new("RGB", (pixels, pixels))
+        cell.paste(view, ((pixels - view.width) // 2, (pixels - view.height) // 2))
+        if is_oriented:
+            _name_sides(cell, grid.directions[:, across], grid.directions[:, up])
+        sheet.paste(cell, (index * pixels, 0))
+        if index:
+            sheet.paste(_DIVIDER, (index * pixels, 0, index * pixels + 1, pixels))
     return sheet
 
 
+def side_letters(direction: np.ndarray) -> str:
+    """Names a direction in RAS by the sides that it points to, the nearest first, as in "RA"."""
+    axes = np.argsort(-np.abs(direction), kind="stable")
+    named = (axis for axis in axes if abs(direction[axis]) > _LEAST_COSINE)
+    return "".join(("RAS" if direction[axis] > 0 else "LPI")[axis] for axis in named)
+
+
 def case_thumbnail(
-    image: np.ndarray, classes: np.ndarray, values: Sequence[int], spacing_mm: Spacing
+    image: np.ndarray, classes: np.ndarray, values: Sequence[int], grid: Grid | Spacing
 ) -> bytes:
-    """Draws a small JPEG of a case's three views."""
-    return jpeg_of(three_views(image, classes, values, spacing_mm, _THUMBNAIL_PIXELS))
+    """Draws a small JPEG of a case's three views, close around its structures."""
+    box = box_around([classes], grid) if isinstance(grid, Grid) else whole(image.shape)
+    return jpeg_of(three_views(image[box], classes[box], values, grid, _THUMBNAIL_PIXELS))
 
 
 def jpeg_of(picture: Image.Image) -> bytes:
@@ -125,8 +150,51 @@ def stacked(rows: Sequence[Image.Image]) -> Image.Image:
     return Image.fromarray(np.concatenate([np.asarray(row) for row in rows]))
 
 
+def _grey(planes: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Scales planes alike to 8 bits, between their 1st and 99th percentile."""
+    samples = [plane.ravel()[:: plane.size // 4096 + 1] for plane in planes]
+    ordered = np.sort(np.concatenate(samples))
+    low, high = ordered[ordered.size // 100], ordered[-1 - ordered.size // 100]
+    return [np.clip((plane - low) / (high - low or 1), 0, 1) * 255 for plane in planes]
+
+
+def _outlined(
+    grey: np.ndarray, masks: Sequence[np.ndarray], values: Sequence[int], size: tuple[int, int]
+) -> Image.Image:
+    """Draws one slice with its masks. A single mask is also filled."""
+    view = _upright(grey).resize(size, Image.Resampling.BILINEAR).convert("RGB")
+    for layer, mask in enumerate(masks):
+        overlay = _upright(mask).resize(size, Image.Resampling.NEAREST)
+        opacity = _opacity(np.asarray(overlay), fill=50 if len(masks) == 1 else 0)
+        if len(masks) > 1 and not layer:
+            # Wider, so that it still shows where another outline lies on it.
+            opacity = ndimage.maximum_filter(opacity, 3)
+            overlay = overlay.filter(ImageFilter.MaxFilter(3))
+        overlay.putpalette([part for value in values for part in colour(value)])
+        view.paste(overlay.convert("RGB"), mask=Image.fromarray(opacity))
+    return view
+
+
 def _upright(plane: np.ndarray) -> Image.Image:
-    return Image.fromarray(np.ascontiguousarray(plane.T[::-1]))
+    """Makes a picture whose first axis runs to the left, and whose second runs up."""
+    return Image.fromarray(np.ascontiguousarray(plane.T[::-1, ::-1], np.uint8))
+
+
+def _name_sides(cell: Image.Image, leftward: np.ndarray, upward: np.ndarray) -> None:
+    """Writes at the left, right and upper edge which side of the patient lies there."""
+    for direction, place in ((leftward, (0, 0.5)), (-leftward, (1, 0.5)), (upward, (0.5, 0))):
+        text = _lettering(side_letters(direction), 8 + cell.width // 40)
+        x, y = np.subtract(cell.size, text.size) * place
+        cell.paste(text, (round(x), round(y)), text)
+
+
+@cache
+def _lettering(text: str, size: int) -> Image.Image:
+    """Draws white letters with a black rim, which show on any grey, and a clear margin."""
+    font = ImageFont.load_default(size)
+    picture = Image.new("RGBA", (round(font.getlength(text)) + 8, size + 6))
+    ImageDraw.Draw(picture).text((4, 2), text, "white", font, stroke_width=1, stroke_fill="black")
+    return picture
 
 
 def _opacity(classes: np.ndarray, fill: int) -> np.ndarray:

@@ -1,11 +1,12 @@
 """Draws masks that lie on a scan's own grid over its preprocessed image."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from prep.core.grid import Box, Grid, Shape, as_shape, bounding_box, box_between, corners_of, whole
-from prep.core.pictures import busiest_point, jpeg_of, stacked, three_views, with_context
+from prep.core.grid import Box, Grid, Shape, as_shape
+from prep.core.pictures import box_around, busiest_point, jpeg_of, stacked, three_views
 from train.config.targets import UNLABELLED
 
 _PIXELS = 200
@@ -26,10 +27,7 @@ def picture_of(
     `image` covers `crop` of `grid`, and the masks and `point` lie on `grid`.
     """
     point = point or busiest_point(masks[0])
-    corners = [corners_of(box) for box in map(bounding_box, masks) if box]
-    box = whole(grid.shape)
-    if corners:
-        box = with_context(box_between(np.min(corners, (0, 1)), np.max(corners, (0, 1))), grid)
+    box = box_around(masks, grid)
     steps = [-(-(side.stop - side.start) // _MOST_PER_AXIS) for side in box]
     # Every step-th voxel, counted from the point, so that its slices are among them.
     lines = [
@@ -41,11 +39,11 @@ def picture_of(
         for line, side, size in zip(lines, crop, image.shape[:3], strict=True)
     ]
     at = as_shape([np.abs(line - index).argmin() for line, index in zip(lines, point, strict=True)])
-    x, y, z = np.multiply(grid.spacing_mm, steps).tolist()
+    sampled = replace(grid, affine=grid.affine * [*steps, 1])
     shown = _three_planes(image[..., 0], stored, at)
     drawn = (_three_planes(mask, lines, at) for mask in masks)
     rows = [
-        three_views(shown, mask * (mask != UNLABELLED), values, (x, y, z), _PIXELS, at)
+        three_views(shown, mask * (mask != UNLABELLED), values, sampled, _PIXELS, at)
         for mask in drawn
     ]
     return jpeg_of(stacked(rows))
