@@ -21,7 +21,7 @@ from prep.sources.fetch import fetched
 
 CACHE_FOLDER = "surveys"
 # Raise this whenever the same files would give another survey.
-_VERSION = 5
+_VERSION = 6
 _KEY = re.compile("[0-9a-f]{32}")
 _IN_USE_FILE = "in-use"
 

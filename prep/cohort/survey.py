@@ -151,7 +151,8 @@ def survey_loaded(case: LoadedCase, settings: SurveySettings) -> Survey:
     for index, (channel, levels) in enumerate(zip(case.channels, intensities, strict=True)):
         findings += _channel_findings(channel, index, levels)
     histograms = tuple(_histograms(case, case.mask, intensities, settings))
-    thumbnail = case_thumbnail(case.channels[0], classes, case.mask.values, summary.spacing_mm)
+    shown = case.grid.cropped(case.box)
+    thumbnail = case_thumbnail(case.channels[0], classes, case.mask.values, shown)
     return Survey(summary, tuple(findings), histograms, thumbnail)
 
 
@@ -302,4 +303,6 @@ def _digests(case: LoadedCase, mask: Mask) -> tuple[str, str]:
         digest.update(repr(mask.unlabelled).encode())
     if mask.is_partial:
         digest.update(b"partial")
+    if not case.grid.is_oriented:
+        digest.update(b"no orientation")
     return image_digest, digest.hexdigest()

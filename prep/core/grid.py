@@ -72,6 +72,8 @@ class Grid:
 
     shape: Shape
     affine: np.ndarray
+    # False if the file does not say how its axes lie in the body, so that RAS is only assumed.
+    is_oriented: bool = True
 
     def __str__(self) -> str:
         codes = "".join(nibabel.aff2axcodes(self.affine))
@@ -142,7 +144,7 @@ class Grid:
         for axis in orientation.flipped:
             affine[:, 3] += affine[:, axis] * (shape[axis] - 1)
             affine[:, axis] *= -1
-        return Grid(shape, affine)
+        return Grid(shape, affine, self.is_oriented)
 
     def in_ras_order(self) -> "Grid":
         """Returns the same voxels in the storage order nearest to RAS."""
@@ -152,14 +154,14 @@ class Grid:
         """Returns the grid of the voxels within `box`."""
         affine = self.affine.copy()
         affine[:, 3] = self.affine @ [*(side.start for side in box), 1]
-        return Grid(as_shape([side.stop - side.start for side in box]), affine)
+        return Grid(as_shape([side.stop - side.start for side in box]), affine, self.is_oriented)
 
     def resized(self, shape: Shape) -> "Grid":
         """Divides the same outer faces into other voxels."""
         scale = np.divide(self.shape, shape)
         new_to_old = np.diag([*scale, 1.0])
         new_to_old[:3, 3] = (scale - 1) / 2
-        return Grid(shape, self.affine @ new_to_old)
+        return Grid(shape, self.affine @ new_to_old, self.is_oriented)
 
 
 def grid_along(steps_mm: np.ndarray, shape: Shape = (1, 1, 1)) -> Grid:

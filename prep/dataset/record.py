@@ -84,6 +84,7 @@ def encode_record(record: Record) -> bytes:
         {
             "format_version": np.array(version),
             **({"unlabelled_classes": unlabelled} if unlabelled.size else {}),
+            **({} if record.source_grid.is_oriented else {"no_orientation": np.array(1)}),
             "case_id": record.case_id.encode(),
             "patient": record.patient.encode(),
             "fold": np.array(record.fold),
@@ -106,6 +107,7 @@ def decode_record(content: bytes) -> Record:
     """Undoes `encode_record`."""
     features = decode_example(content)
     shape = features["shape"]
+    is_oriented = "no_orientation" not in features
     x, y, z = (slice(start, stop) for start, stop in features["crop"].reshape(3, 2).tolist())
     return Record(
         case_id=features["case_id"].decode(),
@@ -118,10 +120,10 @@ def decode_record(content: bytes) -> Record:
         },
         image=np.frombuffer(features["image"], "<f2").reshape(shape),
         label=np.frombuffer(features["label"], np.uint8).reshape(shape[:3]),
-        grid=Grid(as_shape(shape[:3]), features["affine"].reshape(4, 4)),
+        grid=Grid(as_shape(shape[:3]), features["affine"].reshape(4, 4), is_oriented),
         locations=np.frombuffer(features["locations"], "<u2").reshape(-1, 4),
         source_grid=Grid(
-            as_shape(features["source_shape"]), features["source_affine"].reshape(4, 4)
+            as_shape(features["source_shape"]), features["source_affine"].reshape(4, 4), is_oriented
         ),
         crop=(x, y, z),
         compressed_source_label=features["source_label"],

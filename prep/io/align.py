@@ -8,7 +8,7 @@ from prep.core.findings import BadCase, Finding, sizes_text
 from prep.core.grid import Box, Grid, box_between
 from prep.core.resample import resample_affine
 from prep.io.files import format_of
-from prep.io.scan import NO_ORIENTATION, Scan
+from prep.io.scan import Scan
 
 # Headers round their affines. This much moves no voxel to a neighbour's place.
 SAME_GRID_VOXELS = 0.05
@@ -144,8 +144,7 @@ def default_geometry(scan: Scan) -> int:
     """Returns 1 if a scan has no place in the world, 2 if it has no spacing either, and else 0."""
     affine = scan.grid.affine
     is_unplaced = not affine[:3, 3].any() and np.count_nonzero(affine[:3, :3]) == 3
-    is_unoriented = any(warning.code == NO_ORIENTATION for warning in scan.warnings)
-    if scan.frames or not (is_unplaced or is_unoriented):
+    if scan.frames or (scan.grid.is_oriented and not is_unplaced):
         return 0
     return 2 if scan.grid.spacing_mm == (1, 1, 1) else 1
 

@@ -7,7 +7,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -112,6 +112,10 @@ class Scan:
     read_in: Mapping[str, Callable[[], np.ndarray]] = field(default_factory=dict)
     # Within a case that has registrations: from each frame of reference's LPS mm to the grid's.
     registered: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if any(warning.code == NO_ORIENTATION for warning in self.warnings):
+            object.__setattr__(self, "grid", replace(self.grid, is_oriented=False))
 
     def matrix_from(self, frame_of_reference: str) -> np.ndarray | None:
         """Returns the matrix from that frame's LPS mm to the scan's, or None if none is known.

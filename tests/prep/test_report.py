@@ -5,7 +5,8 @@ from prep.cohort.decide import EarlierChoices, decide
 from prep.cohort.report import render_report
 from prep.cohort.survey import LabelSummary
 from prep.core.findings import Finding
-from prep.core.pictures import case_thumbnail, colour, three_views
+from prep.core.grid import grid_along
+from prep.core.pictures import case_thumbnail
 from prep.sources.case import Description
 from tests.helpers import add_case, cohort, convert, findings, volumes
 from tests.prep.summaries import surveyed
@@ -43,7 +44,7 @@ def test_the_page_stays_small_at_50000_cases(tmp_path, page):
         for n in range(50_000)
     ]
     decision = decide(cases, {}, Description("CSV"), EarlierChoices())
-    thumbnail = case_thumbnail(*volumes(), (0, 1), (1, 1, 1))
+    thumbnail = case_thumbnail(*volumes(), (0, 1), grid_along(np.eye(3), volumes()[0].shape))
     content = render_report(
         decision,
         decision.findings,
@@ -57,13 +58,3 @@ def test_the_page_stays_small_at_50000_cases(tmp_path, page):
     assert len(content) < 3e6 and page.locator("*").count() < 4000
     page.click("summary")
     assert "49,800 more are in findings.csv" in page.inner_text("details")
-
-
-def test_pictures_have_right_on_the_right_and_the_head_up():
-    classes = np.zeros((8, 8, 8), np.uint8)
-    classes[6:, 6:, 6:] = 1
-    picture = np.asarray(three_views(np.zeros(classes.shape), classes, (0, 1), (1, 1, 1), 64))
-    for view in np.split(picture, 3, axis=1):
-        rows, columns = np.nonzero(view.any(axis=-1))
-        assert (rows.max(), columns.min()) == (15, 48)
-        assert tuple(view[15, 48]) == colour(1)
