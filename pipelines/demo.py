@@ -68,7 +68,7 @@ def _score_and_draw(scans: Path, masks: Path) -> tuple[float, bytes]:
     from PIL import Image, ImageDraw
 
     from pipelines.synthetic import LABELS
-    from prep.core.pictures import busiest_point, stacked, three_views
+    from prep.core.pictures import box_around, busiest_point, stacked, three_views
     from prep.voxels.load import open_case
     from train.score.dice import confusion_matrix, dice_of
 
@@ -88,16 +88,18 @@ def _score_and_draw(scans: Path, masks: Path) -> tuple[float, bytes]:
         scores.append(
             np.mean([dice_of(confusion, [number]) or 0 for number in range(1, len(values))])
         )
-        point = busiest_point(truth == len(values) - 1)
+        grid = cases[0].grid.cropped(cases[0].box)
+        box = box_around([truth, predicted], grid)
+        point = busiest_point(truth[box] == len(values) - 1)
         views = []
         for title, classes in (
             (f"{name}: truth", truth),
             (f"prediction, Dice {scores[-1]:.3f}", predicted),
         ):
             view = three_views(
-                cases[0].channels[0], classes, values, cases[0].grid.spacing_mm, _PIXELS, point
+                cases[0].channels[0][box], classes[box], values, grid, _PIXELS, point
             )
-            ImageDraw.Draw(view).text((4, 2), title, font_size=13)
+            ImageDraw.Draw(view).text((4, _PIXELS - 18), title, font_size=13)
             views.append(np.pad(np.asarray(view), [(2, 2), (4, 4), (0, 0)], constant_values=255))
         rows.append(Image.fromarray(np.hstack(views)))
     png = io.BytesIO()
