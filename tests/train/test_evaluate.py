@@ -20,7 +20,6 @@ from prep.core.pictures import colour
 from prep.masks.annotation import Mask
 from prep.voxels.components import runs_of
 from tests.helpers import AFFINE, ORIENTATIONS, read_csv, read_json, save, volumes, write_csv
-from train.score.dice import CohortMeans
 from train.score.measures import AVERAGED, MaskGeometry, measure
 
 SPACING = (1.0, 1.25, 2.0)
@@ -98,25 +97,6 @@ def test_no_prediction_scores_worse_than_a_miss(pair):
         for name in AVERAGED:
             sign = -1 if name.endswith(("_mm", "_error")) else 1
             assert sign * getattr(found, name) >= sign * getattr(missed, name)
-
-
-def test_intervals_resample_patients_and_differences_are_paired():
-    scores = np.random.default_rng(0).normal(0.8, 0.1, (200, 1, 1))
-    alone = CohortMeans(scores, list(map(str, range(200))), slice(1))
-    estimate = alone.estimate(0, 0)
-    assert estimate.mean == pytest.approx(scores.mean()) and estimate.count == 200
-    assert estimate.high - estimate.low == pytest.approx(
-        2 * 1.96 * scores.std() / 200**0.5, rel=0.1
-    )
-    copied = CohortMeans(
-        scores.repeat(9, 0), [str(n // 9) for n in range(1800)], slice(1)
-    ).estimate(0, 0)
-    assert (copied.low, copied.high, copied.count) == pytest.approx(
-        (estimate.low, estimate.high, 1800)
-    )
-    gain = CohortMeans(scores + 0.01, list(map(str, range(200))), slice(1)).estimate(0, 0, alone)
-    assert (gain.low, gain.mean, gain.high) == pytest.approx((0.01,) * 3)
-    assert CohortMeans(scores[:3], ["p"] * 3, slice(1)).estimate(0, 0).low is None
 
 
 def evaluate(folder, *flags, truth="truth", predictions="ours"):
@@ -222,7 +202,9 @@ def test_the_report_compares_two_folders_and_draws_the_worst_cases_first(masks, 
     assert evaluate(masks, "--predictions", masks / "truth", "--images", masks / "scans") == 0
     difference = read_json(masks / "scores/metrics.json")["difference"]
     assert difference["mean_dice"] == pytest.approx(5 / 9 - 1)
-    assert difference["overall"]["means"]["dice"]["high"] <= 0
+    # Three cases, of which one is a tie, cannot show that either folder is better.
+    dice = difference["overall"]["means"]["dice"]
+    assert dice["low"] == -1 and dice["high"] > 0 and dice["median"] == pytest.approx(-1 / 6)
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto((masks / "scores/report.html").as_uri())

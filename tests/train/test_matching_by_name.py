@@ -182,7 +182,10 @@ def sites(tmp_path):
 def test_intervals_and_groups_average_the_same_labels_as_the_mean(sites, capsys):
     assert evaluate(sites, "--by=site", truth="cases.csv") == 0
     metrics = read_json(sites / "scores/metrics.json")
-    assert metrics["overall"]["means"]["dice"] == {"mean": 0.5, "count": 8, "low": 0.5, "high": 0.5}
+    dice = metrics["overall"]["means"]["dice"]
+    # One patient shows no spread of label 2, so an SD of 0.25 is assumed for half of the mean.
+    expected = {"mean": 0.5, "count": 8, "low": 0.5 - 0.245, "high": 0.5 + 0.245}
+    assert {key: dice[key] for key in expected} == pytest.approx(expected, abs=1e-4)
     assert [group["mean_dice"] for group in metrics["by"]["site"].values()] == [0.5, 0.5]
     assert "site B: mean Dice 0.500, over 4 cases; it has no label 2" in capsys.readouterr().out
 

@@ -100,6 +100,27 @@ def label_mapping(
     return LabelMapping(entries, _choice(entries, matched), warnings)
 
 
+def lacking_labels(source: str, truth: Labels, predicted: Labels) -> list[int]:
+    """Lists the true labels that a model has not learnt, and refuses one that has learnt none.
+
+    Two labels of one value are the same if either has no name, or if no names match at all.
+    """
+    matched, names = _by_name(truth, predicted), foreground(predicted)
+    if len(matched) == len(names) == 1:
+        return []
+    taken = set().union(*matched.values())
+
+    def keeps_its_value(value: int) -> bool:
+        if value not in names or value in taken:
+            return False
+        return not taken or is_nameless(names[value]) or is_nameless(truth.names[value])
+
+    lacking = [value for value in matched if not (matched[value] or keeps_its_value(value))]
+    if lacking and len(lacking) == len(matched):
+        raise _nothing_like([truth.names[value] for value in lacking], names, source)
+    return lacking
+
+
 def maps_values(predicted_spec: Sequence[Entry]) -> bool:
     """Tells whether `--predicted-structures` gives the truth's labels by value, as in `4=3`."""
     return bool(predicted_spec) and all(entry.label.isdecimal() for entry in predicted_spec)

@@ -31,7 +31,8 @@ from train.evaluate.cases import BYTES_PER_VOXEL, Scored, forget_ignored, score_
 from train.evaluate.masks import load_prediction
 from train.evaluate.pairs import Pairs, Request, find_pairs
 from train.evaluate.summary import Evaluation, FolderScores, evaluation_of
-from train.score.dice import Estimate, ScoredStructure
+from train.score.dice import ScoredStructure
+from train.score.intervals import Estimate
 from train.score.measures import AVERAGED, Measures
 
 logger = logging.getLogger(__name__)

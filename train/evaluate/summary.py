@@ -11,15 +11,16 @@ from train.evaluate.cases import Scored
 from train.evaluate.pairs import Request, group_of
 from train.score.dice import (
     CaseScores,
-    CohortMeans,
-    Estimate,
     Mean,
     ScoredStructure,
     Summary,
     averaged_structures,
     by_kind,
+    first_cases,
+    row_names,
 )
-from train.score.measures import AVERAGED, Measures
+from train.score.intervals import CohortMeans, cohort_means, estimates
+from train.score.measures import AVERAGED, CEILINGS, Measures
 
 
 class Lesions(msgspec.Struct, frozen=True):
@@ -30,10 +31,9 @@ class Lesions(msgspec.Struct, frozen=True):
     invented: int
 
 
-class MeanMeasures(Mean, frozen=True):
+class MeanMeasures(Mean, frozen=True, kw_only=True):
     """One structure's means of all measures."""
 
-    means: dict[str, Estimate]
     lesions: Lesions
 
 
@@ -116,7 +116,7 @@ def _cohort_means(
 ) -> CohortMeans:
     table = _table(scored, structures, side, list(AVERAGED))
     patients = [case.patient for case in scored]
-    return CohortMeans(table, patients, averaged_structures(structures), whole)
+    return cohort_means(table, patients, averaged_structures(structures), whole)
 
 
 def _table(
@@ -136,8 +136,12 @@ def _summaries(
 ) -> list[FolderScores]:
     summaries = []
     lesions = [_lesions(scored, structures, side) for side in range(len(folders))]
+    patients = first_cases([case.pair.case.id for case in scored], [c.patient for c in scored])
     for side, folder in enumerate(folders):
-        cases = tuple(_case_measures(case, structures, side) for case in scored)
+        cases = tuple(
+            _case_measures(case, patient, structures, side)
+            for case, patient in zip(scored, patients, strict=True)
+        )
         summaries.append(_summary(folder, structures, means[side], None, lesions[side], cases))
     if len(folders) == 2:
         title = " minus ".join(folders)
@@ -154,13 +158,15 @@ def _lesions(
     return np.vstack([counts, counts[averaged_structures(structures)].sum(axis=0)]).astype(int)
 
 
-def _case_measures(case: Scored, structures: Sequence[ScoredStructure], side: int) -> CaseMeasures:
+def _case_measures(
+    case: Scored, patient: str, structures: Sequence[ScoredStructure], side: int
+) -> CaseMeasures:
     row = [case.sides[side].of(structure) for structure in structures]
     dice = by_kind(structures, [measures.dice if measures else None for measures in row])
     labels, regions = by_kind(structures, row)
     is_predicted = case.sides[side].absent is None
     return CaseMeasures(
-        case.pair.case.id, *dice, predicted=is_predicted, labels=labels, regions=regions
+        case.pair.case.id, *dice, patient, predicted=is_predicted, labels=labels, regions=regions
     )
 
 
@@ -172,12 +178,11 @@ def _summary(
     lesions: np.ndarray,
     cases: tuple[CaseMeasures, ...],
 ) -> FolderScores:
-    kind = "regions" if any(structure.is_region for structure in structures) else "labels"
     rows = []
-    for row, name in enumerate([*(structure.name for structure in structures), f"mean of {kind}"]):
-        means = {metric: cohort.estimate(row, n, minus) for n, metric in enumerate(AVERAGED)}
+    estimated = estimates(cohort, minus, CEILINGS)
+    for name, row, counts in zip(row_names(structures), estimated, lesions.tolist(), strict=True):
+        means = dict(zip(AVERAGED, row, strict=True))
         dice = means["dice"]
-        counts = Lesions(*lesions[row].tolist())
-        rows.append(MeanMeasures(name, dice.mean, dice.count, means, counts))
+        rows.append(MeanMeasures(name, dice.mean, dice.count, means, lesions=Lesions(*counts)))
     overall = rows.pop()
     return FolderScores(overall.mean_dice, *by_kind(structures, rows), cases, title, overall)

@@ -1,26 +1,23 @@
-"""Dice for each case and structure, and the means and intervals of every `metrics.json`.
+"""Dice for each case and structure, and the means of every `metrics.json`.
 
 A structure that is missed or invented scores 0. One that is absent from both masks has no score
 and is left out, so a miss never improves a mean.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
-from scipy import sparse
 
+from prep.core.findings import counted
 from prep.dataset.record import Record
 from prep.voxels.preprocess import row_major
 from train.config.targets import UNLABELLED, Targets
+from train.score.intervals import Estimate, cohort_means, estimates
 
 _VOXELS_AT_ONCE = 1 << 22
-_RESAMPLES = 2000
-_RESAMPLES_AT_ONCE = 100
 
 
 class ScoredStructure(NamedTuple):
@@ -41,6 +38,8 @@ class CaseScores(msgspec.Struct, frozen=True):
     case: str
     dice: dict[int, float | None]
     region_dice: dict[str, float | None] = {}
+    # Cases that share it are one patient's. In a summary it is the id of the first of them.
+    patient: str = ""
 
     @property
     def mean_dice(self) -> float | None:
@@ -49,11 +48,19 @@ class CaseScores(msgspec.Struct, frozen=True):
 
 
 class Mean(msgspec.Struct, frozen=True):
-    """One structure's mean Dice over the `count` cases that had a score."""
+    """One structure's mean Dice over the `count` cases that had a score.
+
+    `means` has each metric's interval and spread.
+    """
 
     name: str
     mean_dice: float | None
     count: int
+    means: dict[str, Estimate] = {}
+
+    @property
+    def dice(self) -> Estimate:
+        return self.means.get("dice", Estimate(self.mean_dice, self.count))
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -72,6 +79,10 @@ class Summary(msgspec.Struct, frozen=True):
         """Lists the structures that count in `mean_dice`."""
         return list((self.regions or self.labels).values())
 
+    @property
+    def patient_count(self) -> int:
+        return len({case.patient or case.case for case in self.cases})
+
     def dice_table(self) -> np.ndarray:
         """Returns the Dice of cases × `structures`, with NaN for no score."""
         rows = [list((case.region_dice or case.dice).values()) for case in self.cases]
@@ -88,6 +99,8 @@ class Scores(Summary, frozen=True):
     held_out: int
     warnings: tuple[str, ...] = ()
     trained_on: tuple[str, ...] = ()
+    # The mean of the structures. Earlier releases did not store it.
+    overall: Mean | None = None
 
 
 def dice_score(shared: float, sizes: float) -> float | None:
@@ -104,6 +117,29 @@ def mean_of_known(scores: Iterable[float | None]) -> float | None:
 def dice_text(dice: float | None) -> str:
     """Formats a Dice for a message."""
     return "undefined" if dice is None else f"{dice:.4f}"
+
+
+def interval_text(estimate: Estimate, spec: str = ".3f") -> str:
+    """Formats the limits of a 95% interval, or returns an empty text if there are none."""
+    return "" if estimate.low is None else f"{estimate.low:{spec}} to {estimate.high:{spec}}"
+
+
+def uncertainty(scores: Scores) -> str:
+    """Says in a sentence how far the mean Dice may be from that of all such patients."""
+    if scores.overall is None:
+        return "Its interval was not recorded."
+    if limits := interval_text(scores.overall.dice):
+        return f"Its 95% interval is {limits}, from {counted(scores.patient_count, 'patient')}."
+    return (
+        "It rests on one patient, so it has no interval, and others may score far better or "
+        "worse: cross-validate scores every patient."
+    )
+
+
+def first_cases(ids: Sequence[str], patients: Sequence[str]) -> list[str]:
+    """Names each case's patient by the first of their cases' ids, which identifies nobody anew."""
+    first = dict(sorted(zip(patients, ids, strict=True), reverse=True))
+    return [first[patient] if patient else id for id, patient in zip(ids, patients, strict=True)]
 
 
 def scored_structures(
@@ -152,13 +188,17 @@ def dice_of(confusion: np.ndarray, classes: Sequence[int]) -> float | None:
 
 
 def score_case(
-    case: str, confusion: np.ndarray, targets: Targets, unknown: Sequence[int] = ()
+    case: str,
+    confusion: np.ndarray,
+    targets: Targets,
+    unknown: Sequence[int] = (),
+    patient: str = "",
 ) -> CaseScores:
     """Scores each structure but those with an `unknown` class, which nobody annotated here."""
     structures, values = learned_structures(targets), targets.values
     classes = [list(map(values.index, structure.values)) for structure in structures]
     dice = [None if set(part) & set(unknown) else dice_of(confusion, part) for part in classes]
-    return CaseScores(case, *by_kind(structures, dice))
+    return CaseScores(case, *by_kind(structures, dice), patient)
 
 
 def truth_of(record: Record, targets: Targets) -> np.ndarray:
@@ -171,100 +211,7 @@ def score_record(record: Record, predicted: np.ndarray, targets: Targets) -> Cas
     truth = truth_of(record, targets)
     confusion = confusion_matrix(truth, row_major(predicted), len(targets.labels))
     unknown = targets.unknown_in(record.unlabelled_classes)
-    return score_case(record.case_id, confusion, targets, unknown)
-
-
-class Estimate(msgspec.Struct, frozen=True):
-    """A mean over `count` cases. Its 95% interval needs two patients or more."""
-
-    mean: float | None
-    count: int
-    low: float | None
-    high: float | None
-
-
-class CohortMeans:
-    """The means of `scores`, which are cases × structures × metrics with NaN for no score.
-
-    A further structure is added at the end: the overall mean of the `averaged` structures' means.
-    That is always over the same structures. Where a resample or a group has no case of one, it
-    counts with its mean in the `whole` cohort, or else lacking a hard structure would be a gain.
-
-    The resamples depend on the patients alone, so two of these over the same cases are paired.
-    """
-
-    def __init__(
-        self,
-        scores: np.ndarray,
-        patients: Sequence[str],
-        averaged: slice,
-        whole: "CohortMeans | None" = None,
-    ) -> None:
-        names, patient_of_case = np.unique(np.array(patients, object), return_inverse=True)
-        cases = len(patients)
-        self._patients = max(1, len(names))
-        self._averaged = averaged
-        self._shape = scores.shape[1:]
-        by_patient = sparse.csr_array(
-            (np.ones(cases), (patient_of_case, np.arange(cases))), (self._patients, cases)
-        )
-
-        def patient_sums(values: np.ndarray) -> np.ndarray:
-            return np.asarray(by_patient @ values.reshape(cases, math.prod(values.shape[1:])))
-
-        has_score = ~np.isnan(scores)
-        self._sums = patient_sums(np.nan_to_num(scores))
-        self._counts = patient_sums(has_score)
-        has_any = has_score[:, averaged].any(axis=1, keepdims=True)
-        self._has_score = np.concatenate([has_score, has_any], axis=1)
-        is_scored = patient_sums(self._has_score) > 0
-        self._scored_patients = is_scored.sum(axis=0).reshape(self._has_score.shape[1:])
-        self._in_whole = whole._means[:-1] if whole else np.full(self._shape, np.nan)
-        self._means: np.ndarray = self._weighted(np.ones((1, self._patients)), self._in_whole)[0]
-
-    def mean(
-        self, structure: int, metric: int, minus: "CohortMeans | None" = None
-    ) -> tuple[float | None, int]:
-        """Returns a mean, or its difference from that of `minus`, and the number of its cases."""
-        mean = self._means[structure, metric]
-        has_score = self._has_score[:, structure, metric]
-        if minus is not None:
-            mean = mean - minus._means[structure, metric]
-            has_score = has_score | minus._has_score[:, structure, metric]
-        if np.isnan(mean) or not has_score.any():
-            return None, 0
-        return float(mean), int(has_score.sum())
-
-    def estimate(self, structure: int, metric: int, minus: "CohortMeans | None" = None) -> Estimate:
-        """Returns `mean` with its interval."""
-        mean, count = self.mean(structure, metric, minus)
-        patients = min(side._scored_patients[structure, metric] for side in (self, minus or self))
-        if mean is None or patients < 2:
-            return Estimate(mean, count, None, None)
-        resampled = self._resampled[:, structure, metric]
-        if minus is not None:
-            resampled = resampled - minus._resampled[:, structure, metric]
-        return Estimate(mean, count, *np.nanpercentile(resampled, [2.5, 97.5]).tolist())
-
-    @cached_property
-    def _resampled(self) -> np.ndarray:
-        random = np.random.default_rng(0)
-        stand_ins = np.where(np.isnan(self._means[:-1]), self._in_whole, self._means[:-1])
-        shares = np.full(self._patients, 1 / self._patients)
-        weights = (
-            random.multinomial(self._patients, shares, _RESAMPLES_AT_ONCE).astype(float)
-            for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE)
-        )
-        return np.concatenate([self._weighted(part, stand_ins) for part in weights])
-
-    def _weighted(self, weights: np.ndarray, stand_ins: np.ndarray) -> np.ndarray:
-        """Returns all means for each row of `weights`, which says how often each patient counts."""
-        with np.errstate(invalid="ignore"):
-            means = (weights @ self._sums) / (weights @ self._counts)
-            means = means.reshape(len(weights), *self._shape)
-            filled = np.where(np.isnan(means), stand_ins, means)[:, self._averaged]
-            overall = np.nansum(filled, axis=1) / (~np.isnan(filled)).sum(axis=1)
-        return np.concatenate([means, overall[:, None]], axis=1)
+    return score_case(record.case_id, confusion, targets, unknown, record.patient)
 
 
 def averaged_structures(structures: Sequence[ScoredStructure]) -> slice:
@@ -273,17 +220,29 @@ def averaged_structures(structures: Sequence[ScoredStructure]) -> slice:
     return slice(labels, None) if labels < len(structures) else slice(labels)
 
 
+def row_names(structures: Sequence[ScoredStructure]) -> list[str]:
+    """Names the structures, and then their overall mean."""
+    kind = "regions" if any(structure.is_region for structure in structures) else "labels"
+    return [*(structure.name for structure in structures), f"mean of {kind}"]
+
+
 def summarise(cases: Sequence[CaseScores], targets: Targets, held_out: int) -> Scores:
     """Averages the Dice of those of a fold's `held_out` cases that were scored."""
     structures = learned_structures(targets)
     keyed: list[dict[int | str, float | None]] = [case.dice | case.region_dice for case in cases]
     rows = [[dice[structure.key] for structure in structures] for dice in keyed]
     dice = np.array(rows, float).reshape(len(cases), len(structures), 1)
-    cohort = CohortMeans(dice, [case.case for case in cases], averaged_structures(structures))
-    means = [Mean(structure.name, *cohort.mean(n, 0)) for n, structure in enumerate(structures)]
-    overall, _ = cohort.mean(-1, 0)
-    in_order = tuple(sorted(cases, key=lambda case: case.case))
-    return Scores(overall, *by_kind(structures, means), in_order, held_out)
+    patients = first_cases([case.case for case in cases], [case.patient for case in cases])
+    estimated = estimates(cohort_means(dice, patients, averaged_structures(structures)))
+    *means, overall = (
+        Mean(name, estimate.mean, estimate.count, {"dice": estimate})
+        for name, (estimate,) in zip(row_names(structures), estimated, strict=True)
+    )
+    named = (replace(case, patient=name) for case, name in zip(cases, patients, strict=True))
+    in_order = tuple(sorted(named, key=lambda case: case.case))
+    return Scores(
+        overall.mean_dice, *by_kind(structures, means), in_order, held_out, overall=overall
+    )
 
 
 def pooled(folds: Sequence[Scores], targets: Targets) -> Scores:

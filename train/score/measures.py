@@ -32,6 +32,8 @@ AVERAGED = {
     "surface_dice": "Surface Dice",
     "volume_error": "Volume error",
 }
+# The most that each of them can be.
+CEILINGS = [np.inf if name.endswith("_mm") else 1.0 for name in AVERAGED]
 _CORNERS = list(itertools.product((0, 1), repeat=3))
 # Spacings are rounded in headers, which must not move a whole voxel's step past the tolerance.
 _ROUNDING = 1 + 1e-5
