@@ -10,6 +10,7 @@ from pipelines.archive import PREDICT_ARCHIVE
 from pipelines.demo import DEMO
 from pipelines.run import RUN
 from prep.commands.shell import MISUSED, Command, command_list
+from prep.core.advice import as_typed
 
 COMMANDS: dict[str, Command[Any]] = {
     "run": RUN,
@@ -34,16 +35,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command that the first word names, or else lists the commands."""
     name, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     if name in _SIDES:
-        return _SIDES[name](arguments, f"voxshard {name}")
+        return _SIDES[name](arguments, as_typed(f"voxshard {name}"))
     if name in COMMANDS:
-        return COMMANDS[name].main(arguments, f"voxshard {name}")
+        return COMMANDS[name].main(arguments, as_typed(f"voxshard {name}"))
+    if name == "--version":
+        from prep.core.version import release
+
+        print(f"voxshard {release()}")
+        return 0
     wants_help = name in ("-h", "--help")
     sections = [
         command_list(title, {name: COMMANDS[name] for name in names})
         for title, names in _HELP_SECTIONS.items()
     ]
     print(
-        "usage: voxshard COMMAND [--help]",
+        "usage: voxshard COMMAND [--help]\n       voxshard --version",
         *sections,
         "example:\n  voxshard run pacs liver-model --minutes 30",
         sep="\n\n",

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
+from prep.core.advice import as_typed
 from prep.core.findings import BadCase, JobError, UsageError
 from prep.core.machine import limit_library_threads
 from prep.core.scratch import clear_abandoned
@@ -139,7 +140,7 @@ def run_command(command: Callable[[], int]) -> int:
         message, status = str(error), FAILED
     except KeyboardInterrupt:
         message, status = "interrupted. The same command goes on from here.", FAILED
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {as_typed(message)}", file=sys.stderr)
     return status
 
 
@@ -198,11 +199,12 @@ class _Printer(logging.Handler):
     """Prints notes to standard output, and warnings and rejections to standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        message = as_typed(record.getMessage())
         if record.levelno < logging.WARNING:
-            print(record.getMessage(), flush=True)
+            print(message, flush=True)
         else:
             kind = getattr(record, "kind", record.levelname.lower())
-            print(f"{kind}: {record.getMessage()}", file=sys.stderr)
+            print(f"{kind}: {message}", file=sys.stderr)
 
 
 @contextmanager

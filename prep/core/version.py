@@ -1,11 +1,14 @@
-"""Tells which voxshard this is."""
+"""Tells which voxshard this is, and where it lies."""
 
 import importlib.metadata
+import os
+import sys
 from functools import cache
 from pathlib import Path
 
 import xxhash
 
+_ROOT = Path(__file__).parents[2]
 _PACKAGES = ("prep", "train", "pipelines")
 
 
@@ -21,11 +24,15 @@ def release() -> str:
 @cache
 def exact_version() -> str:
     """Returns the release with a hash of the code, as two commits may have one number."""
-    root = Path(__file__).parents[2]
     digest = xxhash.xxh32()
-    for path in (path for top in _PACKAGES for path in _modules(root / top)):
+    for path in (path for top in _PACKAGES for path in _modules(_ROOT / top)):
         digest.update(path.read_text("utf-8").encode())
     return f"{release()}+{digest.hexdigest()}"
+
+
+def path_for_child() -> dict[str, str]:
+    """Returns the variables with which a new Python imports this code, and no user's train.py."""
+    return {"PYTHONPATH": os.pathsep.join([str(_ROOT), *sys.path]), "PYTHONSAFEPATH": "1"}
 
 
 def _modules(package: Path) -> list[Path]:
