@@ -12,9 +12,22 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from prep import *  # noqa: F403
-    from train import *  # noqa: F403
+if TYPE_CHECKING:  # For editors, which do not run `__getattr__`.
+    from prep import ArrayCase, Finding, JobError, UsageError, convert  # noqa: F401
+    from train import (  # noqa: F401
+        DiceCrossEntropy,
+        QueueReader,
+        Segmentation,
+        Segmenter,
+        ShapeError,
+        build_unet,
+        check_shapes,
+        export_model,
+        load_dataset,
+        load_model,
+        stack_samples,
+        train_on,
+    )
 
 
 def __getattr__(name: str) -> Any:
