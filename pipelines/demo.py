@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from prep.commands.options import OverwriteOptions
 from prep.commands.shell import Command, flag
+from prep.core.advice import as_typed
 from prep.core.storage import Storage, require_local
 
 # The seeds of the synthetic scans.
@@ -30,6 +32,7 @@ class DemoOptions(OverwriteOptions):
 def _demo(options: DemoOptions) -> int:
     """Runs each step as a command of its own, and shows it as a user would type it."""
     from pipelines.synthetic import LABELS, write_cohort
+    from prep.core.version import path_for_child
     from prep.outputs import Outputs, locked
 
     require_local(options.output)
@@ -44,16 +47,18 @@ def _demo(options: DemoOptions) -> int:
         write_cohort(Path(new, unseen.name), _UNSEEN)
         Path(new, labels.name).write_text(json.dumps(LABELS))
     length = ("--steps", options.steps) if options.steps else ("--minutes", options.minutes)
+    variables = os.environ | path_for_child()
     for command in (
         ("prep", "--input", scans / "cases.csv", "--output", data, "--labels", labels),
         ("train", "--data", data, "--output", run, *length),
-        ("train", "predict", "--model", run, "--input", unseen / "cases.csv", "--output", masks),
+        ("predict", "--model", run, "--input", unseen / "cases.csv", "--output", masks),
     ):
-        words = ["-m", *map(str, command)]
+        name, *words = map(str, command)
         if options.overwrite:
             words.append("--overwrite")
-        print(f"\n$ python {shlex.join(words)}", flush=True)
-        if status := subprocess.run([sys.executable, *words], check=False).returncode:
+        print(f"\n$ {as_typed(f'voxshard {name}')} {shlex.join(words)}", flush=True)
+        words = [sys.executable, "-m", "voxshard", name, *words]
+        if status := subprocess.run(words, check=False, env=variables).returncode:
             return status
     dice, png = _score_and_draw(unseen, masks)
     outputs.write(str(picture), png)

@@ -12,8 +12,8 @@ from tests.helpers import contents
 def test_the_demo_learns_and_leaves_a_picture(tmp_path, monkeypatch, capsys):
     """In this process and with a smaller network. `.ci/jax` runs it as a user would."""
 
-    def run(words, check):
-        _, _, module, *rest = words
+    def run(words, check, env):
+        _, _, _, module, *rest = words
         smaller = ["--filters", "8", "--patch", "24,24,16"] if "--steps" in rest else []
         return SimpleNamespace(returncode=main([module, *rest, *smaller]))
 

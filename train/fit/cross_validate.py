@@ -51,7 +51,15 @@ from train.predict.sidecars import (
     write_labels,
     write_trained_on,
 )
-from train.score.dice import Scores, dice_text, pooled, score_record, summarise, truth_of
+from train.score.dice import (
+    Scores,
+    dice_text,
+    pooled,
+    score_record,
+    summarise,
+    truth_of,
+    uncertainty,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -328,7 +336,8 @@ class _ModelFolder:
         cases = {case.case: case for case in before.cases}
         for record, predicted in self._predictions(list(cases), targets, "Cleaning up"):
             cleaned = clean_up(predicted, targets.values, rules, record.source_grid.voxel_ml)
-            cases[record.case_id] = score_record(record, cleaned.classes, targets)
+            scores = score_record(record, cleaned.classes, targets)
+            cases[record.case_id] = replace(scores, patient=cases[record.case_id].patient)
         after = summarise(list(cases.values()), targets, before.held_out)
         return replace(after, trained_on=before.trained_on, warnings=before.warnings)
 
@@ -352,5 +361,5 @@ def _log_scores(
     logger.info(
         f"Mean Dice {dice_text(before.mean_dice)} → {dice_text(after.mean_dice)}, on "
         f"{len(before.cases):,} of {counted(before.held_out, 'case')}. The clean-up was chosen on "
-        "these same cases, so report the first figure."
+        f"these same cases, so report the first figure. {uncertainty(before)}"
     )
