@@ -4,6 +4,7 @@ import os
 import textwrap
 from functools import partial
 
+from prep.core.advice import as_typed
 from train.backend.cache import keep_compiled_programs
 from train.backend.diagnosis import Outcome, diagnose, gather
 from train.backend.memory import is_out_of_memory
@@ -25,7 +26,7 @@ def doctor(name: str | None) -> bool:
     outcome, sound = _try_device()
     problems = diagnose(facts, outcome)
     for problem in problems:
-        _say(f"\nProblem: {problem.cause}\n\n    {problem.command}")
+        _say(f"\nProblem: {problem.cause}\n\n    {as_typed(problem.command)}")
     if problems:
         _say("\nThen run the doctor again. Run any pip command in voxshard's own folder.")
     elif outcome == "failed":

@@ -17,6 +17,7 @@ from tensorboard.plugins.image import metadata as image_metadata
 from tensorboard.plugins.scalar import metadata as scalar_metadata
 from tensorboard.util.tensor_util import make_tensor_proto
 
+from prep.core.grid import Grid
 from prep.core.pictures import busiest_point, stacked, three_views
 from prep.core.storage import Storage, scheme_of, writing
 from prep.dataset.tfrecord import framed
@@ -172,12 +173,14 @@ class Monitor:
         # Of the latest check.
         self.confusion = np.zeros((classes, classes), np.int64)
         self._patches = []
+        self._grids: list[Grid] = []
         sampler = Sampler(settings.patch, settings.patch, foreground_share=1, seed=0)
         records = itertools.islice(supply.monitored(), settings.monitor_patches)
         for number, record in enumerate(records):
             cut = sampler.draw(number, volume_of(record, np.zeros(0), config, settings.patch))
             unknown = config.targets.unknown_in(record.unlabelled_classes)
             self._patches.append((cut.image.copy(), cut.label.copy(), record.covariates, unknown))
+            self._grids.append(record.grid.resized(config.scale.shape(record.image.shape)))
 
     def check(self, weights: Mapping[str, np.ndarray], step: int) -> float:
         """Returns Dice, pooled over the patches and averaged over the structures that occur."""
@@ -211,10 +214,10 @@ class Monitor:
     def _draw(
         self, step: int, index: int, image: np.ndarray, truth: np.ndarray, predicted: np.ndarray
     ) -> None:
-        values, spacing = self._config.targets.values, self._config.scale.spacing_mm
+        values, grid = self._config.targets.values, self._grids[index]
         point = busiest_point(truth)
         rows = [
-            three_views(image, mask, values, spacing, _PIXELS, point) for mask in (truth, predicted)
+            three_views(image, mask, values, grid, _PIXELS, point) for mask in (truth, predicted)
         ]
         name = f"{self._name}/patch_{index}"
         self._board.picture(step, name, stacked(rows), "Truth above, prediction below")

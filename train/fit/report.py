@@ -18,7 +18,7 @@ from train.config.run_folder import RunConfig
 from train.config.trained_on import left_out
 from train.fit.checkpoints import Checkpoints, Position
 from train.fit.stress_test import ShiftedResult
-from train.score.dice import Scores, dice_text
+from train.score.dice import Scores, dice_text, interval_text, uncertainty
 
 logger = logging.getLogger(__name__)
 
@@ -54,12 +54,11 @@ def log_scores(scores: Scores, run: str, details: str) -> None:
         logger.info(f"Nothing was scored: {why}. The model is in {run}.")
         return
     for mean in scores.structures:
-        logger.info(
-            f"  {mean.name}: {dice_text(mean.mean_dice)} over {counted(mean.count, 'case')}"
-        )
+        text = f"  {mean.name}: {dice_text(mean.mean_dice)} over {counted(mean.count, 'case')}"
+        logger.info(f"{text} ({limits})" if (limits := interval_text(mean.dice)) else text)
     logger.info(
         f"Mean Dice {dice_text(scores.mean_dice)} on {len(scores.cases):,} of "
-        f"{counted(scores.held_out, 'held-out case')}. See {details}"
+        f"{counted(scores.held_out, 'held-out case')}. {uncertainty(scores)} See {details}"
     )
     for warning in scores.warnings:
         logger.warning(warning)
@@ -121,6 +120,8 @@ def render_page(
     )
     context = {
         "scores": scores,
+        "uncertainty": uncertainty(scores),
+        "interval": interval_text,
         "position": position,
         "structures": list(zip(scores.structures, spreads, strict=True)),
         "curves": [plot for plot in plots if plot],

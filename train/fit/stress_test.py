@@ -117,7 +117,7 @@ def _scored(
         result = segmenter.run(images, record.covariates)
     except UsageError:
         return None
-    grid = Grid(scan.mask.shape, affine)
+    grid = Grid(scan.mask.shape, affine, record.source_grid.is_oriented)
     in_ras_order = result.source.orientation.undo(result.cleaned.classes)
     classes, truth = row_major(grid.orientation_to().undo(in_ras_order)), row_major(scan.mask)
     confusion = confusion_matrix(truth, classes, len(targets.labels))

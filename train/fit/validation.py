@@ -234,7 +234,7 @@ class _Validator:
 
     def _case_scores(self, record: Record, confusion: np.ndarray) -> CaseScores:
         unknown = self._targets.unknown_in(record.unlabelled_classes)
-        return score_case(record.case_id, confusion, self._targets, unknown)
+        return score_case(record.case_id, confusion, self._targets, unknown, record.patient)
 
     def _picture(
         self, record: Record, truth: np.ndarray, classes: np.ndarray, scores: CaseScores
