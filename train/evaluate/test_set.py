@@ -1,13 +1,15 @@
 """`voxshard test`: predicts the test cases from their records, and scores as `evaluate` does."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from prep.core.findings import BadCase, Finding, UsageError
+from prep.core.findings import BadCase, Finding, UsageError, first_few
 from prep.core.logs import progress_bar
 from prep.core.plan import Plan
 from prep.core.storage import Storage, require_local
@@ -22,14 +24,15 @@ from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memor
 from train.config.covariates import require_columns
 from train.config.lineage import CaseSplit, overlap, trained_on_by
 from train.config.targets import Targets
+from train.config.trained_on import TrainedOn
 from train.data.dataset import Data, open_data
 from train.evaluate.cases import Scored, score_pair
 from train.evaluate.masks import Truth
-from train.evaluate.matching import label_mapping
+from train.evaluate.matching import LabelMapping, foreground, label_mapping, lacking_labels
+from train.evaluate.other_plan import check_plans, input_for
 from train.evaluate.pairs import Pair, Pairs, Request, checked_columns
 from train.evaluate.run import claim_report, write_report
 from train.predict.ensemble import Ensemble, open_ensemble
-from train.predict.inputs import record_input
 from train.predict.runtime import RunOptions, start_predictor
 from train.predict.segmentation import NIFTI, Segmentation
 from train.predict.segmenter import Segmenter
@@ -42,6 +45,18 @@ from train.predict.sidecars import (
 )
 
 _MASKS_FOLDER = "masks"
+_Prediction = tuple[Record, list[Segmentation | Finding]]
+
+
+class _Side(NamedTuple):
+    """A model to score, with the folder for its masks and the true labels that it is `lacking`."""
+
+    folder: str
+    ensemble: Ensemble
+    trained_on: TrainedOn
+    mapping: LabelMapping
+    lacking: list[int]
+    warnings: list[Finding]
 
 
 def score_test_set(
@@ -55,81 +70,115 @@ def score_test_set(
     overwrite: bool,
 ) -> None:
     """Writes masks and scores into `output`, for the test cases that no model trained on."""
-    require_local(output)
     data = open_data(path)
-    ensemble = open_ensemble(Storage(), models)
-    _require_fit(data, ensemble)
     outputs = Outputs(Storage(), "test", overwrite, named_results(data.storage, data.path))
-    targets = ensemble.targets
-    folder = os.path.join(output, _MASKS_FOLDER)
-    labels = _true_labels(data.plan, targets)
-    predicted = Labels({label.value: label.name for label in targets.labels}, _regions(targets))
-    reading = label_mapping(models[0], labels, predicted)
+    by_folder = {os.path.join(output, _MASKS_FOLDER): models}
+    with scored_test_set(outputs, data, by_folder, output, running, tolerance_mm, by) as scored:
+        write_report(outputs, *scored)
+
+
+@contextmanager
+def scored_test_set(
+    outputs: Outputs,
+    data: Data,
+    models: Mapping[str, Sequence[str]],
+    output: str,
+    running: RunOptions,
+    tolerance_mm: float,
+    by: Sequence[str],
+) -> Iterator[tuple[Request, Pairs, list[Scored]]]:
+    """Scores models on the test cases that none has seen, and on the labels that all of them have.
+
+    `models` has each model's paths, by the folder in `output` that gets its masks. It yields what
+    `write_report` takes, while `output` is locked.
+    """
+    require_local(output)
+    if not data.manifest.test:
+        raise UsageError(
+            f"{data.path} has no test set. Convert again with --test-fraction 0.2, with cases "
+            "under a folder called test, or with test in a CSV's fold column."
+        )
+    ensembles = [open_ensemble(Storage(), paths) for paths in models.values()]
+    labels = _true_labels(data.plan, ensembles[0].targets)
+    cohort = CaseSplit(data.fingerprints, (), data.manifest.test, data.manifest)
+    sides = [
+        _side(folder, paths[0], ensemble, data, labels)
+        for (folder, paths), ensemble in zip(models.items(), ensembles, strict=True)
+    ]
     request = Request(
-        (folder,),
-        f"the test set of {path}",
+        tuple(models),
+        f"the test set of {data.path}",
         output,
         ListingOptions(),
         tolerance_mm=tolerance_mm,
-        by=checked_columns(by, data.manifest.columns, path),
-        mappings=(reading,),
+        by=checked_columns(by, data.manifest.columns, data.path),
+        mappings=tuple(side.mapping for side in sides),
     )
-    trained_on = trained_on_by(Storage(), ensemble.runs, ensemble.configs, data.manifest)
-    cohort = CaseSplit(data.fingerprints, (), data.manifest.test, data.manifest)
-    shared = overlap(trained_on, cohort)
-    new = [id for id in data.manifest.test if id not in shared.seen]
-    masks = {id: os.path.join(folder, mask_file_name(id)) for id in new}
+    overlaps = [overlap(side.trained_on, cohort) for side in sides]
+    seen = {id for shared in overlaps for id in shared.left_out}
+    new = [id for id in data.manifest.test if id not in seen]
+    lacking = {value for side in sides for value in side.lacking}
+    if lacking and lacking == foreground(labels).keys():
+        raise UsageError(f"the models and {data.path} have no label in common.")
     claim_report(outputs, output, by=request.by)
-    outputs.claim([*masks.values(), labels_path(folder), trained_on_path(folder)])
+    for folder in models:
+        masks = (os.path.join(folder, mask_file_name(id)) for id in new)
+        outputs.claim([*masks, labels_path(folder), trained_on_path(folder)])
 
-    def scored(prediction: tuple[Record, Segmentation | Finding]) -> Scored:
-        record, mask = prediction
+    def scored(prediction: _Prediction) -> Scored:
+        record, masks = prediction
         id = record.case_id
-        case = Case(id, (), whole_mask(path), record.patient, covariates=record.covariates)
-        pair = Pair(case, (masks[id],), partial(_truth, record, data.plan))
-        if isinstance(mask, Finding):
-            result = score_pair(pair._replace(predictions=(None,)), labels, request)
-            cause = f"{mask.cause}, so it gets the worst scores"
-            result = result._replace(findings=[replace(mask, cause=cause)])
-        else:
-            outputs.write(masks[id], mask.encode(NIFTI))
-            result = score_pair(pair, labels, request)
+        paths = [os.path.join(folder, mask_file_name(id)) for folder in models]
+        failures = []
+        for path, mask in zip(paths, masks, strict=True):
+            if isinstance(mask, Finding):
+                failures.append(replace(mask, cause=f"{mask.cause}, so it gets the worst scores"))
+            else:
+                outputs.write(path, mask.encode(NIFTI))
+        written = tuple(
+            None if isinstance(mask, Finding) else path
+            for path, mask in zip(paths, masks, strict=True)
+        )
+        case = Case(id, (), whole_mask(data.path), record.patient, covariates=record.covariates)
+        pair = Pair(case, written, partial(_truth, record, data.plan, lacking))
+        result = score_pair(pair, labels, request)
+        others = [finding for finding in result.findings if finding.code != "no-prediction"]
         # No record stays in memory: the few that the report draws are read again.
-        return result._replace(pair=pair._replace(stored=partial(_truth_in_shard, data, id)))
+        stored = pair._replace(stored=partial(_truth_in_shard, data, id, lacking))
+        return result._replace(pair=stored, findings=failures + others)
 
-    with locked(outputs.storage, output, _MASKS_FOLDER):
-        outputs.discard([*outputs.own_files(output), *outputs.own_files(folder)])
-        write_labels(outputs, folder, targets)
-        write_trained_on(outputs, folder, [scored_in(cohort, trained_on)])
+    with locked(outputs.storage, output, *map(os.path.basename, models)):
+        for folder in (output, *models):
+            outputs.discard(outputs.own_files(folder))
+        for side in sides:
+            write_labels(outputs, side.folder, side.ensemble.targets)
+            write_trained_on(outputs, side.folder, [scored_in(cohort, side.trained_on)])
         with explained_if_out_of_memory(LOWER_FOR_PREDICTION):
-            results = list(map_in_background(scored, _predictions(data, new, ensemble, running)))
+            results = list(map_in_background(scored, _predictions(data, new, ensembles, running)))
         results.sort(key=lambda result: result.pair.case.id)
-        warnings = [*shared.doubts, *reading.warnings]
-        write_report(outputs, request, Pairs([], labels, warnings, 0, shared.left_out), results)
+        warnings = [*dict.fromkeys(doubt for shared in overlaps for doubt in shared.doubts)]
+        warnings += [warning for side in sides for warning in side.warnings]
+        yield request, Pairs([], labels, warnings, 0, tuple(sorted(seen))), results
 
 
-def _require_fit(data: Data, ensemble: Ensemble) -> None:
-    """Refuses data that has no test set, or whose records the model cannot take as they are."""
-    if not data.manifest.test:
-        raise UsageError(
-            f"{data.path} has no test set. Put cases under a folder called test, or write test in "
-            "a CSV's fold column, and convert again."
-        )
-    channels = tuple(data.plan.channels[n] for n in _channel_order(data.plan, ensemble.plan))
-    comparable = replace(data.plan, channels=channels, labels=ensemble.plan.labels)
-    if comparable.voxel_settings != ensemble.plan.voxel_settings:
-        raise UsageError(
-            f"{data.path} has another spacing or normalisation than the model was trained on. "
-            "Use python -m train predict on the scans, then evaluate."
-        )
+def _side(folder: str, model: str, ensemble: Ensemble, data: Data, labels: Labels) -> _Side:
+    """Settles how a model is scored, and refuses one that cannot take the records."""
+    warnings = check_plans(data.path, data.plan, model, ensemble.plan)
     require_columns(ensemble.configs[0].encoding, data.manifest.columns, "Convert with them.")
-
-
-def _channel_order(plan: Plan, trained: Plan) -> list[int]:
-    """Lists the records' channels in the model's order, where both have the same names."""
-    ours, wanted = ([channel.name.lower() for channel in p.channels] for p in (plan, trained))
-    by_name = sorted(set(ours)) == sorted(ours) == sorted(wanted)
-    return list(map(ours.index, wanted)) if by_name else list(range(len(ours)))
+    targets = ensemble.targets
+    predicted = Labels({label.value: label.name for label in targets.labels}, _regions(targets))
+    lacking = lacking_labels(model, labels, predicted)
+    if lacking:
+        cause = (
+            f"the model has {first_few(foreground(predicted).values(), 12)}, and was not trained "
+            f"on {first_few((labels.names[value] for value in lacking), 12)}, which is not scored"
+        )
+        remedy = "If only a name has changed, give the label its old name in plan.json."
+        warnings.append(Finding("mask-values", cause, remedy, model))
+    shared = {value: name for value, name in labels.names.items() if value not in lacking}
+    mapping = label_mapping(model, replace(labels, names=shared), predicted)
+    trained_on = trained_on_by(Storage(), ensemble.runs, ensemble.configs, data.manifest)
+    return _Side(folder, ensemble, trained_on, mapping, lacking, [*warnings, *mapping.warnings])
 
 
 def _true_labels(plan: Plan, targets: Targets) -> Labels:
@@ -146,35 +195,39 @@ def _regions(targets: Targets) -> dict[str, tuple[int, ...]]:
     return {name: tuple(values) for name, values in targets.regions.items()}
 
 
-def _truth(record: Record, plan: Plan) -> Truth:
+def _truth(record: Record, plan: Plan, unscored: Collection[int]) -> Truth:
     """Wraps a record as scans in memory, so that no voxel is written to a temporary folder."""
     mask = Scan(record.case_id, record.source_grid, 1, lambda: record.source_label()[..., None])
     image = Scan(record.case_id, record.grid, 1, lambda: record.image[..., :1].astype(np.float32))
     picks = (Pick(label.value, label.name, (str(n),)) for n, label in enumerate(plan.labels) if n)
-    unlabelled = tuple(plan.label_values[n] for n in record.unlabelled_classes)
-    return Truth([mask], [("", mask)], Choice(tuple(picks), unlabelled), image)
+    unlabelled = {*unscored, *(plan.label_values[n] for n in record.unlabelled_classes)}
+    return Truth([mask], [("", mask)], Choice(tuple(picks), tuple(sorted(unlabelled))), image)
 
 
-def _truth_in_shard(data: Data, id: str) -> Truth:
-    return _truth(find_record(data.storage, data.path, data.manifest, id), data.plan)
+def _truth_in_shard(data: Data, id: str, unscored: Collection[int]) -> Truth:
+    return _truth(find_record(data.storage, data.path, data.manifest, id), data.plan, unscored)
 
 
 def _predictions(
-    data: Data, ids: Sequence[str], ensemble: Ensemble, running: RunOptions
-) -> Iterator[tuple[Record, Segmentation | Finding]]:
-    """Yields each record with its mask, or with the reason that it has none."""
+    data: Data, ids: Sequence[str], ensembles: Sequence[Ensemble], running: RunOptions
+) -> Iterator[_Prediction]:
+    """Yields each record with each model's mask, or with the reason that it has none."""
     if not ids:
         return
-    predictor = start_predictor(ensemble, running)
-    segmenter = Segmenter.of(ensemble, lambda: predictor)
-    order = _channel_order(data.plan, ensemble.plan)
+
+    def started(ensemble: Ensemble) -> Segmenter:
+        predictor = start_predictor(ensemble, running)
+        return Segmenter.of(ensemble, lambda: predictor)
+
+    def predicted(segmenter: Segmenter, record: Record) -> Segmentation | Finding:
+        try:
+            source = input_for(record, data.plan, segmenter.ensemble.plan)
+            return segmenter.segment(source, record.covariates)
+        except BadCase as error:
+            return error.finding
+
+    segmenters = list(map(started, ensembles))
     with progress_bar("Predicting", len(ids)) as bar:
         for record in prefetch(data.records_of(ids)):
-            source = record_input(record)
-            if order != sorted(order):
-                source = source._replace(image=record.image.take(order, axis=3))
-            try:
-                yield record, segmenter.segment(source, record.covariates)
-            except BadCase as error:
-                yield record, error.finding
+            yield record, [predicted(segmenter, record) for segmenter in segmenters]
             bar.update()
