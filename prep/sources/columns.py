@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from prep.sources.safe_names import GENERIC, is_full_name
 
@@ -11,6 +11,7 @@ PATIENT_COLUMN = re.compile(
     r"(patient|subject|participant|pat|pt)[-_.]?(id|no|nr|num|number|code)?\.?|pid|mrn"
     r"|(hospital|nhs|medical_record)_?(no|nr|number)\.?"
 )
+_CASE_COLUMN = re.compile(r"case[-_.]?(id|no|nr|number|name)?\.?|(scan|image)_?id|file_?(name)?")
 _PERSONAL = re.compile(
     r"name|birth|born|mrn|accession|address|phone|mail|initials|geb|naiss|naci"
     r"|(^|[\W_])(dob|date|datum|nom|nombre|zip|postcode|ssn|nhs)($|[\W_])"
@@ -38,6 +39,14 @@ _GROUPED_BY_COMMA = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _GROUPED_WITH_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+\.\d+")
 _GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
 _PATIENTS_OF_A_CATEGORY = 3
+
+
+def key_columns(names: Collection[str]) -> list[str]:
+    """Lists the columns by which a table may be joined to cases, the likeliest first."""
+    of_cases = filter(_CASE_COLUMN.fullmatch, names)
+    of_patients = filter(PATIENT_COLUMN.fullmatch, names)
+    likeliest = "case", *of_cases, "patient", *of_patients, "id"
+    return [name for name in dict.fromkeys(likeliest) if name in names]
 
 
 def is_impersonal(name: str, values: Sequence[str], patients: Sequence[str]) -> bool:

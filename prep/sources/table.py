@@ -6,7 +6,8 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from prep.core.findings import Finding, UsageError, first_few
 from prep.core.storage import Storage, absolute, read_text, scheme_of
@@ -21,7 +22,7 @@ from prep.sources.case import (
     Source,
     lacking,
 )
-from prep.sources.columns import PATIENT_COLUMN, is_impersonal, with_decimal_points
+from prep.sources.columns import PATIENT_COLUMN, is_impersonal, key_columns, with_decimal_points
 
 TABLE_LAYOUT = "CSV"
 SUFFIXES = (".csv", ".tsv", ".txt")
@@ -38,13 +39,26 @@ _START_BYTES = 1 << 16
 Row = dict[str, str]
 
 
+class Sheet(NamedTuple):
+    """A table as read: each column with its spelling, and the rows by line number."""
+
+    path: str
+    columns: dict[str, str]
+    rows: dict[int, Row]
+    delimiter: str
+
+
 def list_table(storage: Storage, path: str, options: ListingOptions, contents: Contents) -> Source:
     """Lists a case for each row, with the further columns that are safe to store."""
-    if b"\0" in (storage.read(path, _START_BYTES) if storage.is_file(path) else b""):
-        raise UsageError(f"{path} is not UTF-8 text, as it holds zero bytes. Save it as CSV UTF-8.")
-    columns, rows, delimiter = _read(read_text(storage, path), path, contents.has_images)
-    dropped = _named("--drop-columns", options.drop_columns, columns, path)
-    named = _named("--keep-columns", options.keep_columns, columns, path)
+
+    def is_header(names: Collection[str]) -> bool:
+        return "case" in names and (not contents.has_images or any(map(_is_image, names)))
+
+    needed = "image (or image_<channel>)" if contents.has_images else "label"
+    sheet = _read(storage, path, is_header, f"the columns case and {needed}")
+    columns, rows = sheet.columns, sheet.rows
+    joined: Collection[str] = ()
+    dropped, named = named_columns(options, [*columns, *joined], path)
     images = [name for name in columns if _is_image(name) and name not in dropped]
     if not images and contents.has_images:
         raise UsageError(f"--drop-columns leaves {path} with no image column. Keep one.")
@@ -70,7 +84,7 @@ def list_table(storage: Storage, path: str, options: ListingOptions, contents: C
     further = [name for name in columns if name not in used]
     # Prediction and scores use only the columns that the model or --by names.
     allowed = named if contents.is_stored else further
-    kept, warnings = _covariates(storage, list(rows.values()), further, allowed, delimiter, path)
+    kept, warnings = covariates_of(storage, list(rows.values()), further, allowed, sheet)
     cases = [
         _case(row, line, images, labels, registrations, kept, path) for line, row in rows.items()
     ]
@@ -87,13 +101,24 @@ def column_name(cell: str) -> str:
     return re.sub(r"\s+", "_", cell.strip().lower())
 
 
-def _named(flag: str, cells: Sequence[str], columns: Collection[str], path: str) -> list[str]:
-    names = list(map(column_name, cells))
-    if unknown := [name for name in names if name not in columns]:
-        raise UsageError(
-            f"{flag} names {first_few(unknown)}, but {path} has {first_few(columns, 20)}."
-        )
-    return names
+def read_joined(storage: Storage, path: str) -> Sheet:
+    """Reads the spreadsheet of `--table`."""
+    if path.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise UsageError(f"{path} is a workbook. Save its sheet as CSV UTF-8, and give that.")
+    return _read(storage, path, key_columns, "a column case, patient or id")
+
+
+def named_columns(
+    options: ListingOptions, columns: Collection[str] | None = None, path: str = ""
+) -> tuple[list[str], list[str]]:
+    """Returns the columns to drop and those to keep. They must be among `columns`, if given."""
+    dropped = list(map(column_name, options.drop_columns))
+    kept = list(map(column_name, options.keep_columns))
+    for flag, names in (("--drop-columns", dropped), ("--keep-columns", kept)):
+        if columns is not None and (unknown := [name for name in names if name not in columns]):
+            has = first_few(columns, 20) or "no columns: it applies to a CSV, --table or a pattern"
+            raise UsageError(f"{flag} names {first_few(unknown)}, but {path} has {has}.")
+    return dropped, kept
 
 
 def _label_columns(
@@ -129,16 +154,17 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, [cell.strip() for cell in cells]
 
 
-def _read(text: str, path: str, needs_image: bool) -> tuple[dict[str, str], dict[int, Row], str]:
-    """Returns the columns with their spelling, the rows by line number, and the delimiter.
-
-    Titles above the header are skipped.
-    """
-    lines = io.StringIO(text, newline="").readlines()
+def _read(
+    storage: Storage, path: str, is_header: Callable[[Collection[str]], object], needed: str
+) -> Sheet:
+    """Reads a table from its header on, as titles may stand above that."""
+    if b"\0" in (storage.read(path, _START_BYTES) if storage.is_file(path) else b""):
+        raise UsageError(f"{path} is not UTF-8 text, as it holds zero bytes. Save it as CSV UTF-8.")
+    lines = io.StringIO(read_text(storage, path), newline="").readlines()
     for start, line in enumerate(lines[:100]):
         for delimiter in ",;\t|":
             header = [column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
-            if "case" in header and (not needs_image or any(map(_is_image, header))):
+            if is_header(header):
                 try:
                     records = [
                         (start + n, cells)
@@ -148,22 +174,23 @@ def _read(text: str, path: str, needs_image: bool) -> tuple[dict[str, str], dict
                     raise UsageError(
                         f"{path} is not valid CSV: {error}. Look for a stray quote."
                     ) from None
-                return *_rows(records, path), delimiter
-    needed = "image (or image_<channel>)" if needs_image else "label"
+                columns, rows = _rows(records, path)
+                if not is_header(columns):
+                    raise UsageError(
+                        f"the header of {path} has the columns {first_few(columns)}. Look for a "
+                        "stray quote."
+                    )
+                return Sheet(path, columns, rows, delimiter)
     # Only a line that may be a header is shown, as a case's row may name a patient.
     first = "".join(lines[:1]).strip()
     is_row = re.search(r"[/\\]", first) or mentions_scan(first)
     told = "Its first row names files." if is_row else f"It starts with: {first[:80]!r}"
-    raise UsageError(f"{path} has no header row with the columns case and {needed}. {told}")
+    raise UsageError(f"{path} has no header row with {needed}. {told}")
 
 
 def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[dict[str, str], dict[int, Row]]:
     header = [column_name(cell) for cell in records[0][1]]
     columns = [name for name in header if name and not name.startswith(NOTE)]
-    if "case" not in columns:
-        raise UsageError(
-            f"the header of {path} has the columns {first_few(columns)}. Look for a stray quote."
-        )
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
         raise UsageError(f"{path} has the column {first_few(twice)} twice. Rename or remove one.")
     rows = {}
@@ -176,8 +203,8 @@ def _rows(records: list[tuple[int, list[str]]], path: str) -> tuple[dict[str, st
         if [column_name(cell) for cell in cells] != header:  # Joined files repeat their header.
             rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
     if any(name.startswith(NOTE) for name in header):  # As `prep list` writes it.
-        case_columns = [name for name in columns if name.startswith(("case", "image", "label"))]
-        rows = {n: _unguarded(row) for n, row in rows.items() if any(map(row.get, case_columns))}
+        own = [name for name in columns if name.startswith(("case", "image", "label"))] or columns
+        rows = {n: _unguarded(row) for n, row in rows.items() if any(map(row.get, own))}
     spelt = dict(zip(header, records[0][1], strict=True))
     return {name: spelt[name] for name in columns}, rows
 
@@ -212,23 +239,24 @@ def _case(
             if row.get(column)
         ),
         patient=row.get("patient") or None,
-        fold=TEST if row.get("split", "").lower() in _TEST_WORDS else _fold(row, line, path),
+        fold=fold_of(row, f"{path}, line {line}"),
         registrations=tuple(_resolved(row[name], path) for name in registrations if row[name]),
         covariates={name: row[name] for name in kept},
         fault=lacking(first_few(empty), f"Fill the cell on line {line}.", path) if empty else None,
     )
 
 
-def _fold(row: Row, line: int, path: str) -> int | None:
+def fold_of(row: Row, where: str) -> int | None:
+    """Returns the fold that a row's columns fold and split give its case, if any."""
     cell = row.get("fold", "")
-    if cell.lower() in _TEST_WORDS:
+    if cell.lower() in _TEST_WORDS or row.get("split", "").lower() in _TEST_WORDS:
         return TEST
     if cell.lower() in ("", "train", "training"):
         return None
     whole = re.fullmatch(r"(\d{1,9})([.,]0*)?", cell)
     if not whole or int(whole[1]) > _MAX_FOLD:
         raise UsageError(
-            f"{path}, line {line}: the fold is {cell!r}. "
+            f"{where}: the fold is {cell!r}. "
             f"Use a whole number from 0 to {_MAX_FOLD} or test, or leave it empty."
         )
     return int(whole[1])
@@ -253,15 +281,11 @@ def _settle_own_columns(rows: list[Row], columns: Collection[str], dropped: list
             row["fold"] = ""
 
 
-def _covariates(
-    storage: Storage,
-    rows: list[Row],
-    names: Sequence[str],
-    allowed: Collection[str],
-    delimiter: str,
-    path: str,
+def covariates_of(
+    storage: Storage, rows: list[Row], names: Sequence[str], allowed: Collection[str], sheet: Sheet
 ) -> tuple[list[str], list[Finding]]:
     """Returns the columns to store, and warnings. Their numbers in `rows` get decimal points."""
+    path = sheet.path
     kept, warnings = [], []
     patients = [row["patient"] or row["case"] for row in rows]
     for name in names:
@@ -271,7 +295,7 @@ def _covariates(
             remedy = "Call it image_<channel> if it is a channel."
             warnings.append(Finding("column", cause, remedy, path))
             continue
-        read = with_decimal_points(values, delimiter)
+        read = with_decimal_points(values, sheet.delimiter)
         values = values if isinstance(read, str) else read
         if name not in allowed and not is_impersonal(name, values, patients):
             cause = f"the column {name} may identify someone, so it is not stored"
