@@ -1,9 +1,8 @@
 """Records to a model to masks. The names in `__all__` are the public API; see docs/api.md."""
 
-import importlib
+import importlib.util
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from train.backend.startup import loading_defaults
 
 if TYPE_CHECKING:
     from train.api import build_unet, check_shapes, load_dataset, load_model
@@ -42,9 +41,17 @@ _HOMES = {
 }
 
 
+# A user's own prep.py would run at our first import.
+_origin = getattr(importlib.util.find_spec("prep"), "origin", None)
+if _origin and Path(_origin).resolve().parent != Path(__file__).resolve().parents[1] / "prep":
+    raise ImportError(f"{_origin} hides voxshard's package. Rename it, or use `import voxshard`.")
+
+
 def __getattr__(name: str) -> Any:
     # On demand, so that `--help` and `evaluate` load no back end.
     if name in __all__:
+        from train.backend.startup import loading_defaults
+
         with loading_defaults():
             return getattr(importlib.import_module(_HOMES.get(name, "train.api")), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

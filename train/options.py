@@ -273,7 +273,8 @@ class ScoreOptions:
     """The flags of every command that scores masks."""
 
     by: tuple[str, ...] = flag(
-        "also give the scores for each value of this column of the CSV, such as site",
+        "also give the scores for each value of this column, such as site. Numbers are binned in "
+        "quarters, or as in age:40,60",
         "COLUMN",
         (),
         action="append",
@@ -291,18 +292,34 @@ class ScoreTestSetOptions(ScoreOptions, DataOptions, InferenceOptions):
 
 
 @dataclass(frozen=True)
+class CompareOptions(ScoreTestSetOptions):
+    """The flags of `compare`."""
+
+    model: tuple[str, ...] = flag(
+        "a run, a cross-validation or an export; give it twice, for the first minus the second",
+        "MODEL",
+        required=True,
+        action="append",
+    )
+    output: str = flag("gets report.html, JSON, CSV and each model's masks", "DIR", required=True)
+
+
+@dataclass(frozen=True)
 class EvaluateOptions(OverwriteOptions, RejectionOptions, ScoreOptions, AnnotatedSourceOptions):
     """The flags of `evaluate`."""
 
     predictions: tuple[str, ...] = flag(
-        "masks named by case; give it twice for the first minus the second",
-        "DIR",
+        "masks named by case, or in any layout of --truth; give it twice to compare two",
+        "SOURCE",
         required=True,
         action="append",
     )
     truth: str = flag("a folder of masks, or any source that prep takes", "SOURCE", required=True)
     output: str = flag("gets report.html, JSON and CSV", "DIR", required=True)
     images: str | None = flag("scans named by case, to draw on if SOURCE has none", "DIR")
+    predicted_pattern: str | None = flag(
+        "--label-pattern for the predictions, as in '{case}/masks/{structure}.nii.gz'", "PATTERN"
+    )
     predicted_structures: str | None = flag(
         "--structures for the predictions, if they are numbered or named otherwise",
         "SPEC",

@@ -18,6 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 from prep.core import machine
 from prep.core.findings import UsageError
+from prep.core.version import path_for_child
 from train.backend.cards import Card, Cards, doctor_command, find_cards
 from train.backend.memory import is_out_of_memory
 
@@ -301,14 +302,14 @@ def _try_in_child(backend: str) -> str:
     """Runs `_try_here` in a new process, and returns "gpu", "cpu", "failed" or "unknown"."""
     variables = {
         "KERAS_BACKEND": backend,
-        "PYTHONPATH": os.pathsep.join(sys.path),
+        **path_for_child(),
         # The calling program may hold most of the card already.
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-c", f"import {__name__} as trial; print(trial._try_here())"],
+            [sys.executable, "-c", f"import {__name__} as trial; print(trial._try_here())"],
             env=os.environ | variables,
             capture_output=True,
             timeout=_TRIAL_SECONDS,
