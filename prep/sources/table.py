@@ -55,7 +55,7 @@ def list_table(storage: Storage, path: str, options: ListingOptions, contents: C
         return "case" in names and (not contents.has_images or any(map(_is_image, names)))
 
     needed = "image (or image_<channel>)" if contents.has_images else "label"
-    sheet = _read(storage, path, is_header, f"the columns case and {needed}")
+    sheet = read_sheet(storage, path, is_header, f"the columns case and {needed}")
     columns, rows = sheet.columns, sheet.rows
     joined: Collection[str] = ()
     dropped, named = named_columns(options, [*columns, *joined], path)
@@ -105,7 +105,7 @@ def read_joined(storage: Storage, path: str) -> Sheet:
     """Reads the spreadsheet of `--table`."""
     if path.lower().endswith((".xlsx", ".xls", ".ods")):
         raise UsageError(f"{path} is a workbook. Save its sheet as CSV UTF-8, and give that.")
-    return _read(storage, path, key_columns, "a column case, patient or id")
+    return read_sheet(storage, path, key_columns, "a column case, patient or id")
 
 
 def named_columns(
@@ -154,7 +154,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, [cell.strip() for cell in cells]
 
 
-def _read(
+def read_sheet(
     storage: Storage, path: str, is_header: Callable[[Collection[str]], object], needed: str
 ) -> Sheet:
     """Reads a table from its header on, as titles may stand above that."""

@@ -10,6 +10,7 @@ from prep.core.plan import merged_by_regions
 from train.backend.interface import Backend
 from train.backend.memory import is_out_of_memory
 from train.config.covariates import Encoding, describe, settle_encoding
+from train.config.fine_tuning import carry_over_note
 from train.config.formats import MODEL_VERSION
 from train.config.lineage import UNKNOWN, Overlap, inherited, overlap
 from train.config.run_folder import RunConfig, read_config
@@ -77,9 +78,10 @@ def new_config(
             logger.info(
                 f"  {seconds:.3g} s a step, after {trial_seconds:.0f} s to compile and time it"
             )
-    for note in proposal.notes:
+    notes = (*proposal.notes, *([carry_over_note(targets, init.targets)] if init else ()))
+    for note in notes:
         logger.info(note)
-    return replace(config_of(proposal.settings), notes=tuple(proposal.notes))
+    return replace(config_of(proposal.settings), notes=notes)
 
 
 def held_apart(supply: CaseSource, config: RunConfig) -> tuple[CaseSource, RunConfig, Overlap]:
