@@ -54,10 +54,20 @@ def convert(
         print(f"Findings, worst first: {count_by_kind(result.findings)}.")
     if result.test_cases:
         print(f"The test set has {counted(result.test_cases, 'case')}, which no run trains on.")
+    if result.changes is not None:
+        print(f"Since the last conversion: {str(result.changes) or 'no case has changed'}.")
+    cases = counted(result.cases, "case")
+    if result.unlabelled:
+        cases += f" and {counted(result.unlabelled, 'unlabelled scan')}"
+    if result.withheld:
+        scans = counted(result.withheld, "unlabelled scan")
+        print(f"{scans} may be of labelled patients, and cannot train while those are held out.")
+    if result.unlabelled and not result.cases:
+        print("No case is labelled yet. `voxshard suggest` picks the scans to label first.")
     written = f"in {counted(result.shards, 'shard')} ({result.shards_written:,} newly written)"
     warnings = sum(not finding.rejects for finding in result.findings)
     print(
-        f"{counted(result.cases, 'case')} {'can be converted' if check_only else written}, "
+        f"{cases} {'can be converted' if check_only else written}, "
         f"{result.rejected:,} rejected, {counted(warnings, 'warning')}. See {result.report}"
     )
     return options.status(result.rejected)

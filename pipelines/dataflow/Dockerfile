@@ -15,7 +15,7 @@ WORKDIR /voxshard
 COPY pipelines/dataflow/requirements.txt ./
 RUN pip install --no-cache-dir "apache-beam[gcp]==${BEAM_VERSION}" "gcsfs>=2026.12" "s3fs>=2026.9" \
     --requirement requirements.txt
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml README.md LICENSE voxshard.py ./
 COPY prep prep
 COPY train train
 COPY pipelines pipelines

@@ -18,7 +18,7 @@ from prep.core.storage import scheme_of
 from prep.job.dataflow import note_image, own_versions
 
 _CHECKOUT = Path(__file__).parents[2]
-_PATHS = ("input", "output", "splits", "labels_file", "plan")
+_PATHS = ("input", "unlabelled", "output", "splits", "labels_file", "plan")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -118,7 +118,8 @@ def _copy_source(context: Path) -> None:
         for path in (_CHECKOUT / package).rglob("*")
         if path.suffix in (".py", ".jinja") or path.name in ("metadata.json", "requirements.txt")
     )
-    for path in (*code, *(_CHECKOUT / name for name in ("pyproject.toml", "README.md", "LICENSE"))):
+    others = "voxshard.py", "pyproject.toml", "README.md", "LICENSE"
+    for path in (*code, *(_CHECKOUT / name for name in others)):
         target = context / path.relative_to(_CHECKOUT)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)

@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name, text in vars(parameters).items()
         if text
     }
+    keywords.setdefault("source", None)
     # The service may pass flags that this Beam does not know yet.
     unknown = unknown_arguments(words)
     beam_arguments = [word for word in words if word not in unknown]
@@ -67,6 +68,8 @@ def _default(name: str) -> object:
 
 
 def _value(name: str, text: str) -> object:
+    if name == "test_fraction":
+        return float(text)
     if _default(name) is False:
         return text == "true"
     return comma_list(text) if _default(name) == () else text

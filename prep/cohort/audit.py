@@ -34,7 +34,7 @@ from prep.sources.case import TEST, Case, Description
 ACCEPTABLE = (
     "mask-as-channel", "odd-value", "channels-swapped", "sides-swapped", "unlike-spacing",
     "unlike-intensity", "overflow", "constant-image", "label-outside", "label-missing",
-    "unlike-labels", "unlike-extent", "unlike-plane", "unlike-background",
+    "unlike-labels", "unlike-extent", "unlike-plane", "unlike-background", "unlike-cohort",
 )  # fmt: skip
 _WORST_FIRST = (
     *ACCEPTABLE[:8],

@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +14,7 @@ from prep.cohort.intensities import HistogramKey, Occupied, Totals, merge, occup
 from prep.cohort.survey import CaseSummary, Survey, SurveySettings, survey_case
 from prep.core import machine
 from prep.core.findings import Finding, UsageError
+from prep.core.manifest import NO_MASK
 from prep.core.storage import Stat, Storage, scheme_of
 from prep.io import files
 from prep.io.itk_process import READER_FAILED
@@ -21,7 +23,7 @@ from prep.sources.fetch import fetched
 
 CACHE_FOLDER = "surveys"
 # Raise this whenever the same files would give another survey.
-_VERSION = 6
+_VERSION = 7
 _KEY = re.compile("[0-9a-f]{32}")
 _IN_USE_FILE = "in-use"
 
@@ -35,6 +37,11 @@ class SurveyedCase(msgspec.Struct, frozen=True):
     findings: tuple[Finding, ...]
 
     @property
+    def voxels(self) -> Hashable:
+        """Returns what two copies of a scan have in common, or None if it could not be read."""
+        return self.summary and (self.summary.voxel_fingerprints or (self.summary.image_digest,))
+
+    @property
     def fingerprints(self) -> tuple[str, ...]:
         return (
             *(self.summary.voxel_fingerprints if self.summary else ()),
@@ -46,7 +53,7 @@ class Surveys(NamedTuple):
     """The surveys of a parcel of cases, with counts of the work done."""
 
     surveyed: list[SurveyedCase]
-    # Merged, and without the test cases'.
+    # Merged, and without those of test cases and unlabelled scans.
     histograms: dict[HistogramKey, Occupied]
     counts: Counter[str]
 
@@ -62,7 +69,7 @@ def survey_parcel(
         key, survey, size = cached_survey(storage, output, case, settings)
         counts.update(cases=1, bytes=size, reused=int(bool(key) and not size))
         surveyed.append(SurveyedCase(case, key, survey.summary, survey.findings))
-        if case.fold != TEST:
+        if case.fold not in (TEST, NO_MASK):
             merge(totals, {kind: histogram.occupied for kind, histogram in survey.histograms})
     return Surveys(surveyed, occupied(totals), counts)
 
@@ -96,9 +103,23 @@ def cached_survey(
     return key, survey, size
 
 
+def survey_image(storage: Storage, settings: SurveySettings, case: Case) -> CaseSummary | None:
+    """Surveys only the image of a case that is set aside, and keeps nothing of it."""
+    image = msgspec.structs.replace(case, annotations=(), choice=None)
+    if case.images:
+        with (
+            suppress(PermissionError),
+            fetched(storage.with_cached_listings(), image) as (local, _),
+        ):
+            return survey_case(local, settings).summary
+    return None
+
+
 def survey_key(storage: Storage, case: Case, settings: SurveySettings) -> str:
     """Hashes all that a case's survey depends on, without reading its voxels."""
     names = [name for name, _ in case.annotations]
+    if not case.annotations:
+        settings = msgspec.structs.replace(settings, labels=None, ignore=None)
     parts = _VERSION, settings, file_stats(storage, case), names, case.choice, case.hidden
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 

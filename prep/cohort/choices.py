@@ -5,10 +5,11 @@ from typing import TypeVar
 
 import msgspec
 
-from prep.core.findings import UsageError, first_few
+from prep.core.findings import Finding, UsageError, first_few
 from prep.core.formats import predates_fingerprints
-from prep.core.manifest import Manifest, Shard
-from prep.sources.case import Description
+from prep.core.manifest import NO_MASK, TEST, Manifest, Shard
+from prep.core.plan import Plan
+from prep.sources.case import Case, Description
 from prep.sources.dataset_json import Splits
 from prep.sources.safe_names import is_full_name, is_safe
 
@@ -37,6 +38,31 @@ class CaseSelection(msgspec.Struct, frozen=True):
                 f"--accept or --exclude names {first_few(unknown)}, but the cases are "
                 f"{first_few(ids, 3)}. Use the report's ids, and none that SOURCE no longer has."
             )
+
+
+class EarlierChoices(msgspec.Struct, frozen=True):
+    """What was settled before this job, by the user or by the last conversion."""
+
+    plan: Plan | None = None
+    manifest: Manifest | None = None
+    splits: Splits | None = None
+    selection: CaseSelection = CaseSelection()
+    warnings: tuple[Finding, ...] = ()
+    # The plan of a data set that has had only unlabelled scans.
+    provisional: Plan | None = None
+    test_fraction: float | None = None
+    stratify: str = ""
+
+    def standing_folds(self, cases: Iterable[Case]) -> dict[str, set[int]]:
+        """Returns for each labelled case the fold that it is given, or else had, if any."""
+        before = self.manifest.folds_by_case if self.manifest else {}
+        splits = self.splits.folds if self.splits else {}
+        folds = {}
+        for case in (case for case in cases if case.fold != NO_MASK):
+            given = TEST if case.fold == TEST else splits.get(case.id, case.fold)
+            fold = before.get(case.id) if given is None else given
+            folds[case.id] = set() if fold is None else {fold}
+        return folds
 
 
 def selection_of(accept: str | Sequence[str], exclude: str | Sequence[str]) -> CaseSelection:
@@ -77,6 +103,7 @@ def manifest_with_current_ids(last: Manifest, description: Description) -> Manif
         last,
         shards=renamed(last.shards),
         test_shards=renamed(last.test_shards),
+        unlabelled=renamed(last.unlabelled),
         rejected=tuple(
             msgspec.structs.replace(rejected, case=id)
             for rejected in last.rejected

@@ -1,38 +1,35 @@
 """Turns all surveys into the work to do: the plan, who is rejected, the folds and the shards."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
+from prep.cohort.admit import admit
 from prep.cohort.audit import ACCEPTABLE, Audit, audit
 from prep.cohort.axes import lined_up_survey
 from prep.cohort.cache import SurveyedCase
-from prep.cohort.choices import CaseSelection, shown_id
-from prep.cohort.intensities import Histogram, HistogramKey
+from prep.cohort.choices import EarlierChoices as EarlierChoices
+from prep.cohort.choices import shown_id
+from prep.cohort.intensities import Histogram, HistogramKey, Totals, merge
 from prep.cohort.packing import FOLDS, Member, ShardTask, assign_folds, pack_shards
+from prep.cohort.patients import related_groups
 from prep.cohort.planning import Histograms, derive_plan
+from prep.cohort.split import drawn_test_cases, strata_of
 from prep.cohort.survey import CaseSummary
+from prep.cohort.unlabelled import admit_unlabelled, folds_of_relatives
 from prep.cohort.unlike import (
-    REPLAN,
     cohort_drift,
     labels_alike,
     not_lined_up,
     other_modalities,
-    other_plane,
     renamed_channels,
-    unlike_scan,
 )
 from prep.core.findings import BadCase, Finding, UsageError, counted, first_few
-from prep.core.grid import Shape, whole
-from prep.core.manifest import Manifest
-from prep.core.plan import Intensities, Plan
+from prep.core.manifest import NO_MASK
+from prep.core.plan import Plan
 from prep.io.scan import usual_units
-from prep.masks.annotation import describe_counts
-from prep.sources.case import TEST, Description, without_parts
-from prep.sources.dataset_json import Splits
-from prep.voxels.load import other_units
+from prep.sources.case import TEST, Case, Description
 from prep.voxels.preprocess import planned_shape
 
 _ONLY_TESTS = (
@@ -41,17 +38,9 @@ _ONLY_TESTS = (
 )
 # In the warning about withdrawn cases, by which `forget_withdrawn` finds it again.
 WITHDRAWN = "the last conversion"
+# So many unlabelled scans suffice for a plan.
+_PLAN_SAMPLE = 200
 HistogramsOf = Callable[[SurveyedCase], Sequence[tuple[HistogramKey, Histogram]]]
-
-
-class EarlierChoices(msgspec.Struct, frozen=True):
-    """What was settled before this job, by the user or by the last conversion."""
-
-    plan: Plan | None = None
-    manifest: Manifest | None = None
-    splits: Splits | None = None
-    selection: CaseSelection = CaseSelection()
-    warnings: tuple[Finding, ...] = ()
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -64,12 +53,20 @@ class Decision(msgspec.Struct, frozen=True):
     audit: Audit = Audit()
     # By case, for all that were surveyed, where its survey is cached.
     keys: dict[str, str] = {}
+    # As in the manifest.
+    withheld: dict[str, tuple[int, ...]] = {}
 
     @property
     def members(self) -> list[Member]:
-        return sorted(
-            (member for task in self.tasks for member in task.members), key=lambda m: m.id
-        )
+        """Returns the labelled cases, in order of id."""
+        members = (member for task in self.tasks for member in task.members)
+        return sorted((m for m in members if m.fold != NO_MASK), key=lambda m: m.id)
+
+    @property
+    def unlabelled(self) -> list[Member]:
+        """Returns the unlabelled cases, in order of id."""
+        members = (member for task in self.tasks for member in task.members)
+        return sorted((m for m in members if m.fold == NO_MASK), key=lambda m: m.id)
 
 
 def decide(
@@ -78,44 +75,122 @@ def decide(
     description: Description,
     earlier: EarlierChoices,
     histograms_of: HistogramsOf = lambda _: (),
+    survey_image: Callable[[Case], CaseSummary | None] = lambda _: None,
 ) -> Decision:
     """Audits the cases, derives a plan unless one stands, and assigns folds and shards.
 
-    `histograms` are merged over all but the test cases. `histograms_of` fetches a single case's,
-    to take an odd one out again.
+    `histograms` are merged over all labelled cases but those listed as test cases. `histograms_of`
+    fetches a single case's, to take it out again. `survey_image` surveys a case without its mask.
     """
     surveyed = sorted(surveyed, key=lambda case: case.case.id)
-    accepted = earlier.selection.accepted
-    keys = {case.case.id: case.key for case in surveyed}
+    labelled = [case for case in surveyed if case.case.fold != NO_MASK]
+    unlabelled = [case for case in surveyed if case.case.fold == NO_MASK]
+    accepted, last = earlier.selection.accepted, earlier.manifest
     findings = [*description.warnings, *earlier.warnings] + [
         finding.of_case(case.case.id)
         for case in surveyed
         for finding in case.findings
         if not (case.case.id in accepted and finding.code in ACCEPTABLE)
     ]
-    readable = [case for case in surveyed if case.summary]
+    # Rejected and excluded cases may return to their folds, so their patients still count.
+    known = labelled + [SurveyedCase(case, "", None, ()) for case in description.set_aside]
+    if unlabelled:
+        known = [s if s.summary else replace(s, summary=survey_image(s.case)) for s in known]
+    draws = earlier.test_fraction is not None
+    related = related_groups(known, unlabelled) if unlabelled or draws else []
+    if draws:
+        drawn, warnings = drawn_test_cases(known + unlabelled, labelled, related, earlier)
+        findings += warnings
+        histograms = {} if earlier.plan else _without(drawn.values(), histograms, histograms_of)
+        labelled = [drawn.get(case.case.id, case) for case in labelled]
+    decision = _of_labelled(labelled, histograms, description, earlier, histograms_of)
+    plan = decision.plan or _plan_of_unlabelled(unlabelled, histograms_of, description, earlier)
+    findings += decision.findings
+    tasks, withheld = list(decision.tasks), {}
+    if plan and unlabelled:
+        folds = earlier.standing_folds(s.case for s in known + labelled)
+        folds |= {member.id: {member.fold} for member in decision.members}
+        # A scan whose mask is merely missing, and never had a fold, is as good as unlabelled.
+        originals = [s for s in known if s.case.annotations or folds[s.case.id]]
+        members, of_scans = admit_unlabelled(unlabelled, originals, plan, accepted)
+        findings += of_scans
+        tasks += pack_shards(members, plan, last.unlabelled if last else ())
+        former = last.former_folds if last else {}
+        for case in unlabelled:
+            folds[case.case.id] = {former[entry] for entry in case.fingerprints if entry in former}
+        tied = folds_of_relatives(related, folds)
+        withheld = {member.id: tied[member.id] for member in members if member.id in tied}
+    if tasks:
+        findings += _absent(surveyed, earlier, description)
+    keys = {case.case.id: case.key for case in surveyed}
+    return Decision(
+        plan, decision.fold_count, tuple(tasks), tuple(findings), decision.audit, keys, withheld
+    )
+
+
+def _of_labelled(
+    cases: Sequence[SurveyedCase],
+    histograms: Histograms,
+    description: Description,
+    earlier: EarlierChoices,
+    histograms_of: HistogramsOf,
+) -> Decision:
+    accepted = earlier.selection.accepted
+    readable = [case for case in cases if case.summary]
     if not readable:
-        return Decision(earlier.plan, FOLDS, (), tuple(findings), keys=keys)
+        return Decision(earlier.plan, FOLDS, (), ())
     _require_numbers([case.summary for case in readable if case.summary], description)
     planned = earlier.plan.label_values if earlier.plan else ()
     audited = audit(readable, description, accepted, planned=planned)
     plan = earlier.plan or _new_plan(readable, audited, histograms, histograms_of, description)
-    admitted, shapes, of_cases = _admit(readable, audited, plan, accepted)
-    findings += of_cases
+    admitted, shapes, findings = admit(readable, audited, plan, accepted)
     if not admitted:
-        return Decision(plan, FOLDS, (), tuple(findings), audited, keys)
+        return Decision(plan, FOLDS, (), tuple(findings), audited)
     findings += _of_cohort(admitted, audited, plan, description, is_standing=bool(earlier.plan))
     last = earlier.manifest
     folds, fold_count, warnings = assign_folds(
-        admitted, earlier.splits, last.folds_by_case if last else {}, last.folds if last else None
+        admitted,
+        earlier.splits,
+        last.folds_by_case if last else {},
+        last.folds if last else None,
+        strata_of(admitted, earlier.stratify),
     )
-    findings += warnings + _absent(surveyed, earlier, description)
     members = [
         Member(case, folds[case.case.id], shapes[case.case.id], len(plan.channels))
         for case in admitted
     ]
-    tasks = pack_shards(members, plan, last.all_shards if last else ())
-    return Decision(plan, fold_count, tuple(tasks), tuple(findings), audited, keys)
+    tasks = pack_shards(members, plan, last.shards + last.test_shards if last else ())
+    return Decision(plan, fold_count, tuple(tasks), (*findings, *warnings), audited)
+
+
+def _plan_of_unlabelled(
+    cases: Sequence[SurveyedCase],
+    histograms_of: HistogramsOf,
+    description: Description,
+    earlier: EarlierChoices,
+) -> Plan | None:
+    """Derives the plan that serves until the first masks come, from some unlabelled scans."""
+    readable = [case for case in cases if case.summary]
+    if earlier.provisional or not readable:
+        return earlier.provisional
+    sample = readable[:: len(readable) // _PLAN_SAMPLE + 1]
+    totals = Totals()
+    for case in sample:
+        merge(totals, {key: histogram.occupied for key, histogram in histograms_of(case)})
+    description = replace(description, labels=None)
+    audited = audit(sample, description, earlier.selection.accepted)
+    return _new_plan(sample, audited, totals, histograms_of, description)
+
+
+def _without(
+    cases: Iterable[SurveyedCase], totals: Histograms, histograms_of: HistogramsOf
+) -> Histograms:
+    """Takes these cases' histograms out of the totals."""
+    left = {key: total.copy() for key, total in totals.items()}
+    for case in cases if left else ():
+        for key, histogram in histograms_of(case):
+            histogram.take_from(left[key])
+    return {key: total for key, total in left.items() if total.any()}
 
 
 def _fits(summary: CaseSummary, plan: Plan) -> bool:
@@ -141,14 +216,10 @@ def _new_plan(
     def derive(rejected: set[str]) -> Plan:
         kept = {id: summary for id, summary in training.items() if id not in rejected} or training
         agreeing = {id: summary for id, summary in kept.items() if id not in odd} or kept
-        left = {key: total.copy() for key, total in totals.items()}
-        for case in readable:
-            if left and case.case.id in training and case.case.id not in agreeing:
-                for key, histogram in histograms_of(case):
-                    histogram.take_from(left[key])
+        others = (s for s in readable if s.case.id in training and s.case.id not in agreeing)
+        left = _without(others, totals, histograms_of)
         # An odd case is still converted, so its labels must be in the plan.
         values = {label.value for summary in kept.values() for label in summary.labels}
-        left = {key: total for key, total in left.items() if total.any()}
         return derive_plan(list(agreeing.values()), left, description, values)
 
     rejected = {id for id, finding in audited.findings.items() if finding.rejects}
@@ -174,49 +245,6 @@ def _in_unusual_units(readable: Sequence[SurveyedCase]) -> set[str]:
         for id, channels in by_id.items()
         if any(units and units.name != name for units, name in zip(channels, usual, strict=False))
     }
-
-
-def _admit(
-    readable: Sequence[SurveyedCase], audited: Audit, plan: Plan, accepted: frozenset[str]
-) -> tuple[list[SurveyedCase], dict[str, Shape], list[Finding]]:
-    """Returns the lined-up cases that the plan can take, their stored shapes, and the findings."""
-    admitted, shapes, findings = [], {}, []
-    for surveyed in readable:
-        assert surveyed.summary is not None
-        case = surveyed.case
-        summary = _in_planned_units(surveyed.summary, plan)
-        verdict = audited.findings.get(case.id)
-        try:
-            if not (verdict and verdict.rejects):
-                stored = lined_up_survey(summary, plan)
-                shapes[case.id] = _stored_shape(stored, plan)
-                findings += [f.of_case(case.id) for f in other_units(summary.units, plan)]
-                admitted.append(replace(surveyed, summary=stored))
-        except BadCase as error:
-            verdict = replace(error.finding, case=case.id, file=str(case.images[0]))
-        if verdict:
-            # In RAS order, a scan in another plane seems to have another spacing.
-            if verdict.code == "unlike-spacing" and (plane := other_plane(summary.grid, plan)):
-                verdict = replace(plane[0], case=case.id, file=verdict.file)
-            findings.append(without_parts(verdict, case.hidden))
-        elif case.id not in accepted and case.id not in audited.odd:
-            cropped = summary.grid.cropped(whole(summary.cropped_shape))
-            unlike = unlike_scan(cropped, summary.intensities, plan)
-            findings += [finding.of_case(case.id) for finding in unlike]
-    return admitted, shapes, findings
-
-
-def _in_planned_units(summary: CaseSummary, plan: Plan) -> CaseSummary:
-    """Restates a survey in the units and intensities that its case will be converted with."""
-    all_units, intensities = list(summary.units), list(summary.intensities)
-    for index, units in enumerate(summary.units[: len(plan.channels)]):
-        if units:
-            levels, usual = intensities[index], plan.cohort.intensities[index]
-            name = units.for_plan(plan.channels[index].units, levels.high, usual.high)
-            low, median, high = (units.factors[name] * value for value in astuple(levels)[:3])
-            all_units[index] = units.restated(name)
-            intensities[index] = Intensities(low, median, high, levels.zeros)
-    return replace(summary, units=tuple(all_units), intensities=tuple(intensities))
 
 
 def _of_cohort(
@@ -254,20 +282,6 @@ def _require_numbers(summaries: Sequence[CaseSummary], description: Description)
         )
 
 
-def _stored_shape(summary: CaseSummary, plan: Plan) -> Shape:
-    """Returns the case's stored shape, or rejects it if the plan cannot take it."""
-    channels = len(summary.intensities)
-    shape = planned_shape(summary.cropped_shape, summary.spacing_mm, channels, plan)
-    voxels = {label.value: label.voxels for label in summary.labels}
-    extra = Counter({value: n for value, n in voxels.items() if value not in plan.label_values})
-    if extra:
-        cause = f"the mask holds values that the plan lacks: {describe_counts(extra)}"
-        raise BadCase(
-            "mask-values", cause, f"Correct the mask if they are mistakes. Otherwise: {REPLAN}"
-        )
-    return shape
-
-
 def _unused_labels(summaries: list[CaseSummary], plan: Plan) -> list[Finding]:
     held = {label.value for summary in summaries for label in summary.labels}
     if not held:
@@ -292,7 +306,9 @@ def _absent(
         Finding(
             "absent",
             f"the source lacks {counted(len(gone), 'case')} of {where}: {first_few(gone)}",
-            "Restore them if that is a mistake.",
+            "Restore them if that is a mistake. Unlabelled scans need --unlabelled each time."
+            if where == WITHDRAWN and last and last.unlabelled
+            else "Restore them if that is a mistake.",
         )
         for where, ids in known.items()
         if (gone := sorted(shown_id(id, description) for id in set(ids) - listed))

@@ -13,10 +13,12 @@ from itertools import chain, islice
 import msgspec
 
 from prep.cohort.cache import SurveyedCase
+from prep.cohort.patients import patient_groups
+from prep.cohort.split import shuffled
 from prep.core.findings import Finding, UsageError, counted, first_few
 from prep.core.grid import Shape
 from prep.core.limits import record_bytes
-from prep.core.manifest import SHARD_FOLDER, Shard
+from prep.core.manifest import NO_MASK, SHARD_FOLDER, Shard
 from prep.core.plan import Plan
 from prep.sources.case import TEST
 from prep.sources.dataset_json import TRAIN_ONLY, Splits
@@ -84,11 +86,12 @@ def assign_folds(
     splits: Splits | None,
     earlier: Mapping[str, int],
     earlier_count: int | None,
+    strata: Mapping[str, str] | None = None,
 ) -> tuple[dict[str, int], int, list[Finding]]:
     """Returns the fold of each case, the number of folds, and warnings.
 
     A test case stays one. For the others `--splits` comes first, then the CSV's column, then the
-    fold of an earlier conversion.
+    fold of an earlier conversion. New cases balance their `strata` first, and then the sizes.
     """
     listed = {surveyed.case.id: surveyed.case.fold for surveyed in cases}
     tests = {id for id, fold in listed.items() if fold == TEST}
@@ -118,11 +121,13 @@ def assign_folds(
     ]
     groups = [rest for group in groups if (rest := [id for id in group if id not in tests])]
     sizes = Counter(folds.values())
+    stratum = defaultdict(str, strata or {})
+    alike = Counter((stratum[id], fold) for id, fold in folds.items())
     unnamed = []
     # Large groups go first, to balance well. The hash keeps one site's ids out of one fold.
     for group in sorted(
         groups,
-        key=lambda g: (not folds.keys() & g, -len(g), hashlib.sha256(g[0].encode()).digest()),
+        key=lambda g: (not folds.keys() & g, -len(g), stratum[g[0]], shuffled(g)),
     ):
         taken = sorted({folds[id] for id in group if id in folds})
         if len(taken) > 1:
@@ -134,9 +139,10 @@ def assign_folds(
             fold = TRAIN_ONLY
             unnamed += new
         else:
-            fold = min(choices, key=lambda fold: sizes[fold])
+            fold = min(choices, key=lambda fold: (alike[stratum[group[0]], fold], sizes[fold]))
         folds.update(dict.fromkeys(new, fold))
         sizes[fold] += len(new)
+        alike.update((stratum[id], fold) for id in new)
     if unnamed:
         cause = (
             f"{'--splits' if splits else 'the fold column'} leaves out "
@@ -147,33 +153,6 @@ def assign_folds(
             Finding("not-in-splits", cause, "Add them to the file to have them scored.")
         )
     return folds | dict.fromkeys(tests, TEST), max([*choices, *folds.values()]) + 1, findings
-
-
-def patient_groups(cases: Sequence[SurveyedCase]) -> tuple[list[list[str]], list[Finding]]:
-    """Groups the ids of each patient's scans and of their copies, and warns of each copy."""
-    patients, copies = defaultdict(list), defaultdict(list)
-    for surveyed in cases:
-        assert surveyed.summary is not None
-        copies[surveyed.summary.voxel_fingerprints or surveyed.summary.image_digest].append(
-            surveyed.case.id
-        )
-        if surveyed.case.patient is not None:
-            patients[surveyed.case.patient].append(surveyed.case.id)
-    group_of = {surveyed.case.id: [surveyed.case.id] for surveyed in cases}
-    for first, *others in (*patients.values(), *copies.values()):
-        for other in others:
-            large, small = sorted((group_of[first], group_of[other]), key=len, reverse=True)
-            if large is not small:
-                large += small
-                group_of.update(dict.fromkeys(small, large))
-    remedy = "Remove one if it is a copy; unless folds are given, both stay in one fold."
-    findings = [
-        Finding("duplicate", f"the image has the same voxels as case {first}", remedy, case=other)
-        for first, *others in copies.values()
-        for other in others
-    ]
-    distinct = {id(group): group for group in group_of.values()}
-    return list(map(sorted, distinct.values())), findings
 
 
 def _with_fingerprints(members: Sequence[Member]) -> Iterator[Member]:
@@ -207,13 +186,16 @@ def _balanced(members: list[Member]) -> list[list[Member]]:
 
 
 def _path(members: list[Member], plan: Plan) -> str:
+    if members[0].fold == NO_MASK:  # A new label changes nothing in them.
+        plan = msgspec.structs.replace(plan, labels=plan.labels[:1])
     digest = hashlib.sha256(msgspec.json.encode(RECIPE_VERSION) + plan.voxel_settings)
     for member in members:
         case, summary = member.surveyed.case, member.surveyed.summary
         assert summary is not None
         content = [case.id, member.fold, case.patient, case.covariates, summary.content_digest]
         digest.update(msgspec.json.encode(content, order="sorted"))
-    fold = {TRAIN_ONLY: "train", TEST: "test"}.get(members[0].fold, f"fold{members[0].fold}")
+    names = {TRAIN_ONLY: "train", TEST: "test", NO_MASK: "unlabelled"}
+    fold = names.get(members[0].fold, f"fold{members[0].fold}")
     return f"{SHARD_FOLDER}/{fold}-{digest.hexdigest()[:24]}.tfrecord.gz"
 
 

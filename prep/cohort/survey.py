@@ -1,6 +1,7 @@
 """Reads one case once, checks it, and keeps the few numbers that planning and the report need."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -13,6 +14,7 @@ from prep.cohort.intensities import (
     intensities_of,
     sample_of,
 )
+from prep.cohort.sketch import sketch_of
 from prep.core import machine
 from prep.core.findings import BadCase, Finding, counted, first_few
 from prep.core.grid import Box, Grid, Shape, Spacing, grid_along
@@ -77,6 +79,8 @@ class CaseSummary(msgspec.Struct, frozen=True):
     voxel_fingerprints: tuple[str, ...] = ()
     # The grid's 3 × 3 directions, row by row.
     directions: tuple[float, ...] = (1, 0, 0, 0, 1, 0, 0, 0, 1)
+    # Of the first channel, for `near_copies`.
+    sketch: bytes = b""
 
     @property
     def grid(self) -> Grid:
@@ -108,7 +112,9 @@ def survey_case(case: Case, settings: SurveySettings) -> Survey:
             )
             with machine.gate().reserve(opened.working_bytes):
                 loaded = opened.load(settings.labels)
-                assert loaded.mask is not None
+                if loaded.mask is None:  # An unlabelled scan is measured as a negative one.
+                    blank = Mask(np.zeros(loaded.grid.shape, np.uint8, order="F"), (0,))
+                    return survey_loaded(replace(loaded, mask=blank), settings)
                 _require_unswapped(loaded.channels, loaded.mask, opened.first.path)
                 return survey_loaded(loaded, settings)
     except BadCase as error:
@@ -137,6 +143,7 @@ def survey_loaded(case: LoadedCase, settings: SurveySettings) -> Survey:
         has_bare_affine=_is_bare(case.grid),
         directions=tuple(case.grid.directions.ravel().tolist()),
         voxel_fingerprints=voxel_fingerprints(case.channels),
+        sketch=sketch_of(case.channels[0], case.box, case.grid.shape),
     )
     findings = list(case.warnings)
     inside = int(np.count_nonzero(classes))

@@ -14,7 +14,7 @@ from prep.cohort.planning import (
     scan_measures,
 )
 from prep.cohort.survey import CaseSummary
-from prep.core.findings import Finding, UsageError, first_few, sizes_text
+from prep.core.findings import Finding, UsageError, counted, first_few, sizes_text
 from prep.core.formats import FORMAT_1_EXTENT_SPREAD, FORMAT_1_SCALE_SPREAD
 from prep.core.grid import Grid
 from prep.core.plan import Intensities, Plan, merged_by_regions
@@ -24,6 +24,9 @@ from prep.voxels.load import LoadedCase
 
 # By these factors beyond the cohort's range, and this share of the voxels, a scan is unlike it.
 _FAR_SPACING, _FAR_EXTENT, _FAR_SCALE, _FAR_ZEROS = 2.0, 1.5, 3.0, 0.15
+# By these factors beyond that range, in one side or in the two longest, it shows something else.
+_OTHER_SIDE, _OTHER_VIEW = 2.5, 1.7
+_LOCALISER_SLICES = 5
 _SAME_SCALE = "Export it on the same scale as those."
 REPLAN = "Pass --replan to derive a new plan; that rewrites every shard and keeps the folds."
 # By this factor in spacing, a cohort has drifted from its plan.
@@ -61,6 +64,31 @@ def unlike_intensities(intensities: Sequence[Intensities], plan: Plan) -> list[F
             remedy = "Strip or mask its background as those were."
             findings.append(Finding("unlike-background", cause, remedy))
     return findings
+
+
+def other_kind_of_scan(summary: CaseSummary, plan: Plan) -> str:
+    """Says why a scan cannot show what the cohort's do, or returns an empty text.
+
+    Spacing, plane and contrast do not count, as they differ between hospitals.
+    """
+    for index, levels in enumerate(summary.intensities[: len(plan.channels)]):
+        for cause, _ in _unlike_intensity(index, levels, plan):
+            return cause
+    slices = min(summary.cropped_shape)
+    if slices <= _LOCALISER_SLICES and 2 * slices <= min(plan.cohort.median_shape):
+        return f"it has only {counted(slices, 'slice')}, as a localiser has"
+    medians = scan_measures(plan.cohort.median_shape, plan.spacing_mm, ())
+    ranges = [_range(plan, name, size, FORMAT_1_EXTENT_SPREAD) for name, size in medians.items()]
+    least, most = np.sort(ranges, axis=0).T
+    extent_mm = np.sort(np.multiply(summary.cropped_shape, summary.spacing_mm))
+    beyond = np.log(extent_mm / np.clip(extent_mm, least, most))
+    if max(abs(beyond)) < np.log(_OTHER_SIDE) and abs(beyond[1:].mean()) < np.log(_OTHER_VIEW):
+        return ""
+    size, usual = (
+        sizes_text(map(round, sorted(sides, reverse=True)))
+        for sides in (extent_mm, medians.values())
+    )
+    return f"it covers {size} mm and the typical case {usual} mm, so it may show another body part"
 
 
 def other_plane(grid: Grid, plan: Plan) -> list[Finding]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from prep.core.findings import Finding, UsageError, counted
 from prep.core.logs import log_findings, progress_bar
+from prep.core.manifest import NO_MASK
 from prep.core.storage import Storage
 from prep.core.text import csv_text
 from prep.outputs import Outputs
@@ -29,7 +30,7 @@ def write_list(
 ) -> None:
     """Writes the table, and prints the problems and the names of the structures."""
     outputs = Outputs(storage, "list", overwrite)
-    outputs.claim([output], [path, options.structures])
+    outputs.claim([output], [path, options.structures, options.table])
     _read_headers(storage, path, options)
     source = _list_cases(storage, path, options)
     outputs.claim([output], case_files(storage, source.cases))
@@ -129,7 +130,7 @@ def _case_row(case: Case, source: Source, images: list[str], spellings: dict[str
         },
         **_numbered("registration", case.registrations),
         "patient": case.patient or "",
-        "fold": "test" if case.fold == TEST else "" if case.fold is None else case.fold,
+        "fold": {TEST: "test", NO_MASK: "unlabelled", None: ""}.get(case.fold, case.fold),
         **case.covariates,
         _SERIES: "; ".join(filter(None, map(source.series_titles.get, scans))),
         _STRUCTURES: "; ".join(dict.fromkeys(name for name, _ in case.structures or ())),

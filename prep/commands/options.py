@@ -77,7 +77,7 @@ class SourceOptions:
     )
     image_patterns: tuple[str, ...] = flag(
         "a channel's file in a case's folder, as '*_t1.nii.gz', or in SOURCE, as "
-        "'{patient}/{case}_t1.nii.gz'; one for each channel",
+        "'{site}/{patient}/{case}_t1.nii.gz'; one for each channel",
         "PATTERN",
         (),
         name="--image-pattern",
@@ -96,6 +96,11 @@ class SourceOptions:
         action="append",
         group=SOURCE,
     )
+    table: str | None = flag(
+        "a spreadsheet whose columns, such as site, are joined to the scans by case or patient",
+        "FILE.csv",
+        group=SOURCE,
+    )
     align: bool = flag(
         "resample a mask or channel that lies on another grid, by world position",
         default=False,
@@ -111,6 +116,7 @@ class SourceOptions:
             image_patterns=self.image_patterns,
             label_pattern=self.label_pattern,
             series=self.series,
+            table=self.table,
             cache=cache_folder(),
         )
 
@@ -139,8 +145,11 @@ class AnnotatedSourceOptions(SourceOptions):
 class ConvertOptions(OverwriteOptions, RejectionOptions, WorkerOptions, AnnotatedSourceOptions):
     """The flags of `prep` and `check`. All but `max_rejected` are arguments of `prep.convert`."""
 
-    source: str = flag(SOURCES, "SOURCE", name="--input", required=True)
+    source: str | None = flag(SOURCES, "SOURCE", name="--input")
     output: str = flag("the folder to write", "DATA", required=True)
+    unlabelled: str | None = flag(
+        "scans with no masks, in any layout, which training learns from too", "SOURCE"
+    )
     accept: tuple[str, ...] = flag(
         "cases that are right as they are, though the audit warns; later runs remember them",
         "ID",
@@ -171,6 +180,15 @@ class ConvertOptions(OverwriteOptions, RejectionOptions, WorkerOptions, Annotate
     )
     splits: str | None = flag(
         "folds, as in nnU-Net's splits_final.json; default: five, by patient", "FILE", group=_PLAN
+    )
+    test_fraction: float | None = flag(
+        "draw this share of the patients as a test set, such as 0.2; later runs keep and extend it",
+        "F",
+        type=float,
+        group=_PLAN,
+    )
+    stratify: str | None = flag(
+        "balance the test set and the folds by this column", "COLUMN", group=_PLAN
     )
     plan: str | None = flag(
         "apply this plan.json, such as another cohort's", "FILE", group=_PLAN, exclusive="plan"

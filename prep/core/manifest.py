@@ -43,6 +43,8 @@ class Shard(msgspec.Struct, frozen=True):
     unlabelled: dict[str, tuple[int, ...]] = {}
     # By case, those of its voxels and its patient. Cases that share one are one scan or patient.
     fingerprints: dict[str, tuple[str, ...]] = {}
+    # By case, a digest of its image and mask, to tell when they have been corrected.
+    digests: dict[str, str] = {}
 
 
 class Rejected(msgspec.Struct, frozen=True):
@@ -60,11 +62,14 @@ class Origin(msgspec.Struct, frozen=True):
     """Where the unlabelled scans were listed and how, so that they can be found again."""
 
     # Each is empty if it was not given, or if its path may name a patient.
-    source: str = ""
+    table: str = ""
     unlabelled: str = ""
     layout: str | None = None
     image_patterns: tuple[str, ...] = ()
+    label_pattern: str | None = None
     series: tuple[str, ...] = ()
+    drop_columns: tuple[str, ...] = ()
+    channels: tuple[str, ...] = ()
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -92,6 +97,11 @@ class Manifest(msgspec.Struct, frozen=True):
     # By unlabelled case, the folds that hold its patient or a near copy of it. One may be TEST.
     withheld: dict[str, tuple[int, ...]] = {}
     origin: Origin | None = None
+    # As --test-fraction and --stratify last said.
+    test_fraction: float | None = None
+    stratify: str = ""
+    # By fingerprint, the folds of cases that are set aside or, with a drawn test set, withdrawn.
+    former_folds: dict[str, int] = {}
 
     @property
     def all_shards(self) -> tuple[Shard, ...]:
@@ -103,10 +113,11 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def folds_by_case(self) -> dict[str, int]:
-        """Returns each case's fold, also for those that are rejected or excluded at present."""
+        """Returns each labelled case's fold, also if it is rejected or excluded at present."""
         waiting = {entry.case: entry.fold for entry in self.rejected if entry.fold is not None}
         waiting |= {id: fold for id, fold in self.excluded.items() if fold is not None}
-        return waiting | {id: shard.fold for shard in self.shards for id in shard.cases}
+        labelled = self.shards + self.test_shards
+        return waiting | {id: shard.fold for shard in labelled for id in shard.cases}
 
     @property
     def digest(self) -> str:

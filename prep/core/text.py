@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
 
+from prep.core.advice import as_typed
 from prep.core.findings import Finding, counted
 
 FINDINGS_FILE = "findings.csv"
@@ -31,7 +32,14 @@ def csv_text(rows: Iterable[Sequence[object]]) -> bytes:
 def findings_csv(findings: Iterable[Finding]) -> bytes:
     """Encodes findings as the rows of findings.csv."""
     rows = [
-        ("rejected" if f.rejects else "warning", f.case, f.code, f.cause, f.remedy, f.file)
+        (
+            "rejected" if f.rejects else "warning",
+            f.case,
+            f.code,
+            f.cause,
+            as_typed(f.remedy),
+            f.file,
+        )
         for f in findings
     ]
     return csv_text([("severity", "case", "code", "cause", "remedy", "file"), *rows])
@@ -45,7 +53,7 @@ def html_text(package: str, template: str, context: Mapping[str, object]) -> byt
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    return environment.get_template(template).render(context, counted=counted).encode()
+    return as_typed(environment.get_template(template).render(context, counted=counted)).encode()
 
 
 def _is_formula(cell: object) -> bool:

@@ -17,6 +17,8 @@ from prep.voxels.load import LoadedCase
 from prep.voxels.preprocess import preprocess, row_major
 
 _COVARIATE = "covariate/"
+# The class of every voxel of an unlabelled scan. No label can have it, and training ignores it.
+_NOT_LABELLED = 255
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,15 @@ def make_record(case: Case, fold: int, loaded: LoadedCase, plan: Plan) -> Record
     """Lines up and preprocesses a loaded case. It empties `loaded.channels`."""
     loaded = lined_up(loaded, plan)
     prepared = preprocess(loaded, plan)
-    assert loaded.mask is not None and prepared.label is not None
-    locations = sample_locations(prepared.label)
-    source_label = loaded.mask.as_classes_of(plan.label_values)
-    before = {plan.label_values.index(value) for value in loaded.mask.values[1:]}
+    mask, label = loaded.mask, prepared.label
+    if mask is None or label is None:
+        label = np.full(prepared.grid.shape, _NOT_LABELLED, np.uint8)
+        source_label = np.full(loaded.grid.shape, _NOT_LABELLED, np.uint8)
+        locations = np.zeros((0, 4), "<u2")
+    else:
+        source_label = row_major(mask.as_classes_of(plan.label_values))
+        locations = sample_locations(label)
+    before = set(map(plan.label_values.index, mask.values[1:] if mask else ()))
     return Record(
         case_id=case.id,
         # Listing has made `patient` the id of a case, so this hashes nothing that is not stored.
@@ -65,14 +72,14 @@ def make_record(case: Case, fold: int, loaded: LoadedCase, plan: Plan) -> Record
         fold=fold,
         covariates=case.covariates,
         image=prepared.image,
-        label=prepared.label,
+        label=label,
         grid=prepared.grid,
         locations=locations,
         source_grid=loaded.grid,
         crop=loaded.box,
-        compressed_source_label=isal_zlib.compress(row_major(source_label).data, 1),
+        compressed_source_label=isal_zlib.compress(source_label.data, 1),
         erased_classes=tuple(sorted(before - set(locations[:, 0].tolist()))),
-        unlabelled_classes=tuple(map(plan.label_values.index, loaded.mask.unlabelled)),
+        unlabelled_classes=tuple(map(plan.label_values.index, mask.unlabelled if mask else ())),
     )
 
 

@@ -29,7 +29,7 @@ from prep.sources.coded_ids import Aliases
 from prep.sources.fetch import fetched
 from prep.voxels.load import open_case
 
-_SHARD_NAME = re.compile(r"(fold\d+|train|test)-[0-9a-f]{24}\.tfrecord\.gz")
+_SHARD_NAME = re.compile(r"(fold\d+|train|test|unlabelled)-[0-9a-f]{24}\.tfrecord\.gz")
 
 
 def existing_shard(storage: Storage, data: str, task: ShardTask, plan: Plan) -> Shard | None:
@@ -169,6 +169,8 @@ def _entry(
         covariates={m.id: row for m in members if (row := m.surveyed.case.covariates)},
         unlabelled={m.id: values for m in members if (values := _unlabelled(m, plan))},
         fingerprints={member.id: member.fingerprints for member in members},
+        # The start of the digest does not depend on how the plan turns the scan.
+        digests={m.id: s.content_digest[:16] for m in members if (s := m.surveyed.summary)},
     )
 
 

@@ -143,6 +143,7 @@ def _check(job: Job, options: groups.PipelineOptions) -> None:
     flags = options.get_all_options()
     paths = {
         "input": job.source,
+        "unlabelled": job.listing.unlabelled,
         "output": job.output,
         "splits": job.splits_file,
         "labels": job.labels_file,

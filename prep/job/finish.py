@@ -7,6 +7,7 @@ import msgspec
 
 from prep.cohort.audit import worst_first
 from prep.cohort.cache import delete_unused, mark_in_use, read_cached
+from prep.cohort.changes import Changes, changes_between, former_folds
 from prep.cohort.choices import CaseSelection, may_identify
 from prep.cohort.decide import Decision, EarlierChoices
 from prep.cohort.report import REPORT_FILE, render_report
@@ -14,6 +15,7 @@ from prep.core.findings import Finding, UsageError, first_few
 from prep.core.formats import manifest_version
 from prep.core.manifest import (
     MANIFEST_FILE,
+    NO_MASK,
     Manifest,
     Rejected,
     Shard,
@@ -44,6 +46,11 @@ class Result(msgspec.Struct, frozen=True):
     # How many of `cases` are in the test set.
     test_cases: int = 0
     excluded: tuple[str, ...] = ()
+    # The unlabelled scans, which are not among `cases`, and how many of them a fold must not use.
+    unlabelled: int = 0
+    withheld: int = 0
+    # None unless an earlier conversion was replaced.
+    changes: Changes | None = None
 
 
 def finish(
@@ -76,16 +83,19 @@ def finish(
         decision, findings, description, thumbnail, selection, converted=not job.check_only
     )
     outputs.write(report_path, report)
-    if decision.plan is not None and decision.tasks and (plan_path := job.plan_output):
+    members, changes = decision.members, None
+    # A plan.json would stand, and one from unlabelled scans must give way to the first masks'.
+    if decision.plan is not None and members and (plan_path := job.plan_output):
         outputs.write(plan_path, json_text(decision.plan))
     if not job.check_only:
         last = earlier.manifest
-        if not shards and last is not None and last.shards:
+        if last and ((last.shards and not members) or (last.unlabelled and not shards)):
             raise UsageError(
                 "every case is rejected, so the last conversion is left as it was. See "
-                f"{report_path}. The first: {rejections[0]}"
+                f"{report_path}.{f' The first: {rejections[0]}' if rejections else ''}"
             )
-        manifest = _manifest(decision, shards, rejections, selection, description, last)
+        manifest = _manifest(decision, shards, rejections, selection, description, earlier)
+        changes = changes_between(last, manifest) if last else None
         mark_in_use(storage, job.output, decision.keys.values())
         outputs.write(manifest_path, json_text(manifest))
         if may_identify(last, description):
@@ -94,7 +104,7 @@ def finish(
         mark_in_use(storage, job.output, decision.keys.values())
         delete_unused(storage, job.output)
     return Result(
-        cases=sum(len(task.members) for task in decision.tasks),
+        cases=len(members),
         rejected=len(rejections),
         shards=len(shards),
         shards_written=sum(written for _, written in done),
@@ -102,8 +112,11 @@ def finish(
         plan=decision.plan,
         plan_is_new=earlier.plan is None,
         report=report_path,
-        test_cases=sum(member.fold == TEST for member in decision.members),
+        test_cases=sum(member.fold == TEST for member in members),
         excluded=tuple(sorted(selection.excluded)),
+        unlabelled=len(decision.unlabelled),
+        withheld=len(decision.withheld),
+        changes=changes,
     )
 
 
@@ -113,8 +126,9 @@ def _manifest(
     rejections: Sequence[Finding],
     selection: CaseSelection,
     description: Description,
-    last: Manifest | None,
+    earlier: EarlierChoices,
 ) -> Manifest:
+    last = earlier.manifest
     # A case that is left out keeps its fold, so that it returns to the same one.
     folds = last.folds_by_case if last else {}
     rejected = tuple(
@@ -131,12 +145,15 @@ def _manifest(
     test_shards = tuple(shard for shard in shards if shard.fold == TEST)
     summaries = (member.surveyed.summary for member in decision.members)
     grids = (summary.grid for summary in summaries if summary)
+    remembered = {*selection.excluded, *(finding.case for finding in rejections)} & folds.keys()
+    if last and last.shards and earlier.test_fraction is not None:
+        remembered = set(last.case_ids)
     return Manifest(
         manifest_version(grids, partly_labelled=any(shard.unlabelled for shard in shards)),
         COMPRESSION,
         decision.fold_count,
         description.columns,
-        tuple(shard for shard in shards if shard.fold != TEST),
+        tuple(shard for shard in shards if shard.fold not in (TEST, NO_MASK)),
         rejected,
         decision.plan,
         tuple(sorted(id for shard in test_shards for id in shard.cases)),
@@ -145,6 +162,12 @@ def _manifest(
         tuple(sorted(selection.accepted)),
         {id: folds.get(id) for id in sorted(selection.excluded)},
         labels_digest(description),
+        unlabelled=tuple(shard for shard in shards if shard.fold == NO_MASK),
+        withheld=decision.withheld,
+        origin=description.origin,
+        test_fraction=earlier.test_fraction,
+        stratify=earlier.stratify,
+        former_folds=former_folds(last, shards, remembered),
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from prep.cohort.cache import cached_survey, survey_parcel
+from prep.cohort.cache import cached_survey, survey_image, survey_parcel
 from prep.cohort.decide import Decision, EarlierChoices, decide
 from prep.cohort.intensities import Totals, merge
 from prep.core import machine
@@ -119,7 +119,8 @@ class _Decide(_JobStep):
         def histograms_of(member: Any) -> Any:
             return cached_survey(job.storage, job.output, member.case, settings)[1].histograms
 
-        decision = decide(surveyed, totals, description, earlier, histograms_of)
+        image_of = partial(survey_image, job.storage, settings)
+        decision = decide(surveyed, totals, description, earlier, histograms_of, image_of)
         if job.keeps_records:
             _require_same_records(decision, earlier)
         if not job.check_only:
@@ -184,5 +185,6 @@ def _gathered(inputs: Iterator[Any]) -> tuple[Any, list[Any]]:
 
 def _require_same_records(decision: Decision, earlier: EarlierChoices) -> None:
     paths = {task.path for task in decision.tasks if task.members[0].fold != TEST}
-    if earlier.manifest and paths != {shard.path for shard in earlier.manifest.shards}:
+    last = earlier.manifest
+    if last and paths != {shard.path for shard in last.shards + last.unlabelled}:
         raise UsageError(RECORDS_WOULD_CHANGE)

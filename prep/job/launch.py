@@ -10,7 +10,7 @@ from prep.cohort.cache import are_tiny
 from prep.cohort.choices import selection_of
 from prep.core.findings import UsageError, counted
 from prep.core.machine import cache_folder
-from prep.core.manifest import SHARD_FOLDER
+from prep.core.manifest import NO_MASK, SHARD_FOLDER
 from prep.core.secret import own_secret
 from prep.core.storage import Path, Storage, absolute, exclusive, retrying, scheme_of
 from prep.dataset.shard import locked_data
@@ -22,16 +22,20 @@ from prep.outputs import Outputs
 from prep.sources.arrays import SPOOL_TABLE, SPOOLED, spool
 from prep.sources.case import ListingOptions, Source
 from prep.sources.spec import read_spec, spec_text
+from prep.sources.table import column_name
 
 logger = logging.getLogger(__name__)
 
 
 def convert(
-    source: Path | Iterable[object],
+    source: Path | Iterable[object] | None,
     output: Path,
     *,
+    unlabelled: Path | None = None,
     workers: int | None = None,
     splits: Path | None = None,
+    test_fraction: float | None = None,
+    stratify: str | None = None,
     modality: str | Sequence[str] = (),
     labels: Path | None = None,
     align: bool = False,
@@ -40,6 +44,7 @@ def convert(
     layout: str | None = None,
     image_patterns: Sequence[str] = (),
     label_pattern: str | None = None,
+    table: Path | None = None,
     drop_columns: Sequence[str] = (),
     keep_columns: Sequence[str] = (),
     structures: Path | None = None,
@@ -58,10 +63,14 @@ def convert(
     with the same `output` does only the work that has changed.
 
     Args:
-        source: A folder or a CSV, on a disk or in a bucket, or an iterable of `ArrayCase`.
+        source: A folder or a CSV, on a disk or in a bucket, or an iterable of `ArrayCase`. It is
+            None if there are only unlabelled scans.
         output: The data set's folder.
+        unlabelled: A folder or a CSV of scans that have no masks.
         workers: How many cases are worked on at once. By default, one for each core.
         splits: A JSON file of folds, in nnU-Net's form.
+        test_fraction: The share of the patients to draw as a test set. Later calls keep that set.
+        stratify: The column to balance the test set and the folds by.
         modality: The modality of each channel, such as "CT". By default it is inferred.
         labels: A JSON file of the labels' values and names.
         align: Whether to resample a mask or channel that lies on another grid.
@@ -70,6 +79,7 @@ def convert(
         layout: "paired", "folders", "scans" or "dicom", where the layout is ambiguous.
         image_patterns: The file of each channel, such as "*_t1.nii.gz".
         label_pattern: The mask's file likewise, or each structure's, as "{structure}.nii.gz".
+        table: A CSV whose columns are joined to the cases, by case or by patient.
         drop_columns: Columns of the CSV not to store.
         keep_columns: Columns of the CSV to store although they may be personal.
         structures: The labels, such as "liver,tumour=GTV*", or a file with that.
@@ -105,20 +115,28 @@ def convert(
     runner = Runner.of(beam_arguments, workers)
     if if_absent not in (None, "unlabelled", "negative"):
         raise UsageError(f"if_absent is {if_absent!r}. Use unlabelled or negative.")
+    if source is None and not unlabelled:
+        raise UsageError("no scans are given. Name them with --input, or with --unlabelled.")
+    if not isinstance(unlabelled, str | os.PathLike | None):
+        raise UsageError("unlabelled must be the path of a folder or a CSV.")
+    if not 0 <= (test_fraction or 0) < 1:
+        raise UsageError(f"--test-fraction is {test_fraction}. Give a share below 1, such as 0.2.")
     storage = storage_for(beam_arguments, check=False)  # The runner checks them.
     structures_file = None if structures is None else os.fspath(structures)
     spec = structures_file
     if spec and not scheme_of(spec):  # Read here, as a worker may lack the file.
         spec = spec_text(read_spec(storage, spec))
-    table = os.path.join(output, SPOOL_TABLE)
+    spooled = os.path.join(output, SPOOL_TABLE)
+    path = source if isinstance(source, str | os.PathLike | None) else spooled
     job = Job(
         storage=storage,
-        source=_whole(source if isinstance(source, str | os.PathLike) else table),
+        source="" if path is None else _whole(path),
         output=_whole(output),
         listing=ListingOptions(
             layout=layout,
             image_patterns=tuple(image_patterns),
             label_pattern=label_pattern,
+            table=_whole(table) if table else None,
             drop_columns=tuple(drop_columns),
             keep_columns=tuple(keep_columns),
             output=_whole(output),
@@ -127,6 +145,7 @@ def convert(
             if_absent=if_absent,
             cache=cache_folder(),
             secret=own_secret(),
+            unlabelled=_whole(unlabelled) if unlabelled else "",
         ),
         modalities=(modality,) if isinstance(modality, str) else tuple(modality),
         labels_file=_whole(labels) if labels else None,
@@ -139,10 +158,12 @@ def convert(
         keeps_records=keep_records,
         selection=selection_of(accept, exclude),
         structures_file=structures_file,
+        test_fraction=test_fraction,
+        stratify=column_name(stratify or ""),
     )
     # On Dataflow a worker claims them, as the launcher may have no access to the bucket.
     outputs = None if runner.name == DATAFLOW else retrying(job.claim_outputs)
-    if isinstance(source, str | os.PathLike):
+    if source is None or isinstance(source, str | os.PathLike):
         return _run(job, runner, outputs)
     folder = os.path.dirname(job.source)
     with exclusive(folder):
@@ -183,7 +204,11 @@ def _run(job: Job, runner: Runner, outputs: Outputs | None) -> Result | None:
 
 def _announce(source: Source) -> None:
     description = source.description
-    logger.info(f"Found {counted(len(source.cases), 'case')}; layout: {description.layout}.")
+    unlabelled = sum(case.fold == NO_MASK for case in source.cases)
+    found = counted(len(source.cases) - unlabelled, "case")
+    if unlabelled:
+        found += f" and {counted(unlabelled, 'unlabelled scan')}"
+    logger.info(f"Found {found}; layout: {description.layout}.")
     if description.columns:
         logger.info(f"Columns stored in the records: {', '.join(description.columns)}.")
 

@@ -70,7 +70,12 @@ class Runner:
         if self.name == DASK and not self._joins_a_cluster and os.name == "posix":
             # Dask's workers are forked from a server, which loads their code while we load Beam.
             multiprocessing.set_forkserver_preload(["prep.job.graph", "prep.job.on_dask"])
+            is_set = "PYTHONSAFEPATH" in os.environ
+            # Or the server would run a prep.py of the user's, in the current folder.
+            os.environ.setdefault("PYTHONSAFEPATH", "1")
             forkserver.ensure_running()
+            if not is_set:
+                del os.environ["PYTHONSAFEPATH"]
         with _forked(self._local_workers(0)) if forks else nullcontext() as processes:
             checked_options(self.beam_arguments)
             yield replace(self, _processes=processes)

@@ -17,8 +17,8 @@ from prep.cohort.planning import is_ct
 from prep.cohort.report import REPORT_FILE
 from prep.cohort.survey import SurveySettings
 from prep.cohort.unlike import REPLAN, check_declared, labels_unlike
-from prep.core.findings import Finding, UsageError
-from prep.core.manifest import MANIFEST_FILE, Manifest, read_manifest
+from prep.core.findings import Finding, UsageError, first_few
+from prep.core.manifest import MANIFEST_FILE, NO_MASK, Manifest, read_manifest
 from prep.core.plan import PLAN_FILE, Plan, read_plan
 from prep.core.receipts import digest_of
 from prep.core.storage import Storage
@@ -50,6 +50,7 @@ class Job(msgspec.Struct, frozen=True):
     """What a conversion is asked to do. Every worker gets a copy."""
 
     storage: Storage
+    # Empty if there are only the scans of `listing.unlabelled`.
     source: str
     output: str
     listing: ListingOptions
@@ -66,6 +67,13 @@ class Job(msgspec.Struct, frozen=True):
     structures_file: str | None = None
     # Whether a model depends on the training shards, so that they must stay as they are.
     keeps_records: bool = False
+    test_fraction: float | None = None
+    stratify: str = ""
+
+    @property
+    def sources(self) -> list[str]:
+        """Returns SOURCE and the unlabelled source, as far as they are given."""
+        return list(dict.fromkeys(filter(None, (self.source, self.listing.unlabelled))))
 
     @property
     def plan_output(self) -> str | None:
@@ -77,9 +85,10 @@ class Job(msgspec.Struct, frozen=True):
         """Refuses the job if its outputs would replace an input, or a file that is not its own."""
         outputs = Outputs(self.storage, "prep", self.overwrite)
         plan = self.plan_output
+        files = self.labels_file, self.splits_file, self.plan_file, self.structures_file
         outputs.claim(
             self._output_paths(),
-            [self.source, self.labels_file, self.splits_file, self.plan_file, self.structures_file],
+            [*self.sources, self.listing.table, *files],
             accept=lambda path: path == plan and self._may_replace_plan(path),
         )
         return outputs
@@ -87,7 +96,8 @@ class Job(msgspec.Struct, frozen=True):
     def start(self, outputs: Outputs) -> JobStart:
         """Lists the cases, unless so many DICOM headers are unread that workers should help."""
         storage = self.storage.with_cached_listings()
-        if unread := unread_headers(storage, self.source, self._listing_options()):
+        options = self._listing_options()
+        if unread := [b for path in self.sources for b in unread_headers(storage, path, options)]:
             return JobStart(outputs, None, unread)
         return JobStart(outputs, self.list_cases(outputs, storage), [])
 
@@ -108,22 +118,34 @@ class Job(msgspec.Struct, frozen=True):
 
     def list_cases(self, outputs: Outputs, storage: Storage | None = None) -> Source:
         """Lists SOURCE without the excluded cases, and with the flags over what it declares."""
-        source = list_source(storage or self.storage, self.source, self._listing_options())
+        last = self._last_manifest()
+        source = list_source(
+            storage or self.storage,
+            self.source,
+            self._listing_options(),
+            labelled_before=last.folds_by_case if last else (),
+        )
+        if last and last.shards and all(case.fold == NO_MASK for case in source.cases):
+            raise UsageError(
+                f"{self.output} has labelled cases, and these sources have none. Give them again "
+                "with --input, or convert into another folder."
+            )
         if self.overwrite:  # Without it, only the last conversion's own files are replaced.
             taken = [path for path in self._output_paths() if self.storage.is_file(path)]
             outputs.spare(taken, case_files(self.storage, source.cases))
         ids = [case.id for case in source.cases]
         selection = selection_with_current_ids(self.selection, source.description)
         selection.require_among(ids)
-        last = self._last_manifest()
         excluded = selection.after(
             last and manifest_with_current_ids(last, source.description)
         ).excluded
+        set_aside = tuple(c for c in source.cases if c.id in excluded and c.fold != NO_MASK)
         source = source.with_cases([case for case in source.cases if case.id not in excluded])
         if not source.cases:
             raise UsageError("every case is excluded. --accept takes one back.")
         return source.described(
             excluded=tuple(id for id in ids if id in excluded),
+            set_aside=set_aside,
             modalities=self.modalities or source.description.modalities,
         )
 
@@ -173,12 +195,22 @@ class Job(msgspec.Struct, frozen=True):
         accepted = selection_with_current_ids(self.selection, description).after(last).accepted
         if plan is not None:
             check_declared(description, plan)
+        if self.stratify and self.stratify not in description.columns:
+            raise UsageError(
+                f"--stratify names {self.stratify}, but the stored columns are "
+                f"{first_few(description.columns, 20) or 'none'}. Add it with a CSV or --table, "
+                "and name it in --keep-columns if it may be personal."
+            )
+        was_unlabelled = last and last.unlabelled and not (last.shards or self.replan)
         return EarlierChoices(
             plan,
             last,
             splits and splits_with_current_ids(splits, description),
             CaseSelection(accepted, frozenset(description.excluded)),
             self._unapplied_labels(description, plan, last) if plan else (),
+            last.plan if last and was_unlabelled else None,
+            last.test_fraction if last and self.test_fraction is None else self.test_fraction,
+            self.stratify or (last.stratify if last else ""),
         )
 
     def _unapplied_labels(

@@ -7,6 +7,7 @@ import msgspec
 
 from prep.core.findings import Finding, first_few
 from prep.core.manifest import TEST as TEST
+from prep.core.manifest import Origin
 from prep.io.scan import ScanRef, location_of, parse_scan_ref
 from prep.sources.safe_names import masked_path, masked_text
 from prep.sources.spec import Entry
@@ -70,6 +71,9 @@ class Case(msgspec.Struct, frozen=True):
     place: str = ""
     # The DICOM registrations that link the frames of reference of its files.
     registrations: tuple[str, ...] = ()
+    # Its patient in SOURCE and in the DICOM tags, to know them in another source. Never stored.
+    stated_patient: str = ""
+    patient_tags: tuple[str, ...] = ()
 
     @property
     def label(self) -> str | None:
@@ -138,6 +142,9 @@ class Description(msgspec.Struct, frozen=True):
     # What the user or an earlier conversion may call a case, with the ids that this means now.
     # It may hold patients' names, so it is never stored or shown.
     former_ids: dict[str, tuple[str, ...]] = {}
+    # The excluded cases that are labelled. Unlabelled scans of their patients are still withheld.
+    set_aside: tuple[Case, ...] = ()
+    origin: Origin | None = None
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -170,11 +177,13 @@ class Contents(msgspec.Struct, frozen=True):
     has_masks: bool = True
     # The channels' names in lower case. Only scans without masks need them.
     channels: tuple[str, ...] = ()
+    # Whether the scans are to be converted without masks.
+    is_unlabelled: bool = False
 
     @property
     def is_stored(self) -> bool:
-        """Whether the cases can become records, which takes both images and masks."""
-        return self.has_images and self.has_masks
+        """Whether the cases can become records."""
+        return self.has_images and (self.has_masks or self.is_unlabelled)
 
 
 class ListingOptions(msgspec.Struct, frozen=True):
@@ -202,6 +211,10 @@ class ListingOptions(msgspec.Struct, frozen=True):
     secret: str | None = None
     # CSV columns to store although they may be personal.
     keep_columns: tuple[str, ...] = ()
+    # A spreadsheet to join to the cases.
+    table: str | None = None
+    # A second source, whose scans need no masks.
+    unlabelled: str = ""
 
 
 def whole_mask(path: str | None) -> Annotations:

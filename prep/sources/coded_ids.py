@@ -188,6 +188,8 @@ def with_coded_ids(
                 hidden=tuple(sorted(hidden)),
                 place=(case.fault and case.fault.file) or str(next(iter(case.scans), "")),
                 patient_codes=codes_of(secret, patient),
+                stated_patient=patient,
+                patient_tags=(case_tags.patient, case_tags.identity) if case_tags.files else (),
             )
         )
     names = source.description.channel_names

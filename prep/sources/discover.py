@@ -27,6 +27,7 @@ from prep.sources.case import (
 from prep.sources.chosen_series import files_to_sort, keywords_of, rule_of, with_chosen_series
 from prep.sources.coded_ids import PathPrivacy, masked_error, with_coded_ids
 from prep.sources.headers import MOST_UNREAD, HeaderBatch, Headers
+from prep.sources.joined import with_columns, without_row
 from prep.sources.layouts import bids, export, folders, paired, patterns, plain, published
 from prep.sources.layouts.root import LAYOUTS, Root, unread_formats
 from prep.sources.registrations import with_registrations
@@ -93,7 +94,9 @@ def discover(storage: Storage, path: str, options: ListingOptions, contents: Con
         source = with_chosen_series(root.storage, source, root.rules, options.cache)
         source = with_registrations(source, root.headers, root.path)
     source = _with_test_cases(source, root.path, contents)
+    source, unjoined = with_columns(source, root)
     source, privacy = with_coded_ids(source, root.path, root.headers, options, contents)
+    source = without_row(source, unjoined, options.table)
     cases = [_with_valid_id(_with_data_within(root.storage, c, root.path)) for c in source.cases]
     cases.sort(key=lambda case: case.id)
     _require_distinct_ids(cases)
@@ -160,9 +163,6 @@ def _list(root: Root, path: str) -> Source:
     storage, options = root.storage, root.options
     if _is_table(storage, path):
         return table.list_table(storage, path, options, root.contents)
-    if options.drop_columns or options.keep_columns:
-        flag = "--drop-columns" if options.drop_columns else "--keep-columns"
-        raise UsageError(f"{flag} applies to a CSV, and {path} is not one.")
     if path != root.path and not storage.is_file(path):
         raise UsageError(f"{path} does not exist. Give {LAYOUTS}.")
     if path == root.path or files.is_index(path):

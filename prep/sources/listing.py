@@ -1,30 +1,50 @@
 """Lists SOURCE for conversion, for prediction or for scoring, and checks what each requires."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from prep.core.findings import Finding, UsageError, first_few
 from prep.core.limits import MAX_LABELS
+from prep.core.manifest import NO_MASK
 from prep.core.storage import Storage
 from prep.sources.case import Case, Contents, Description, ListingOptions, Source, lacking
-from prep.sources.discover import discover
+from prep.sources.discover import Discovery, discover
 from prep.sources.headers import Headers
 from prep.sources.labels import NEW_PLAN, with_labels
 from prep.sources.spec import Entry, read_spec
+from prep.sources.unlabelled import (
+    channels_of,
+    discover_unlabelled,
+    joined,
+    origin_of,
+    without_masks,
+)
 
 
 def list_source(
-    storage: Storage, path: str, options: ListingOptions, *, limits_labels: bool = True
+    storage: Storage,
+    path: str,
+    options: ListingOptions,
+    *,
+    limits_labels: bool = True,
+    labelled_before: Collection[str] = (),
 ) -> Source:
-    """Lists annotated scans for conversion. A case that lacks its image or its mask has a fault."""
+    """Lists scans for conversion. A case that lacks its image, or a mask that is due, has a fault.
+
+    `path` is empty if there are only the scans of `options.unlabelled`.
+    """
     spec = _spec_of(storage, options)
-    listed = discover(storage, path, options, Contents())
-    cases = [_require_image(_require_mask(case)) for case in listed.source.cases]
-    source = with_labels(listed.source.with_cases(cases), spec, listed.headers, options)
+    listed = _discover_both(storage, path, options, labelled_before)
+    every = listed.source.cases
+    cases = [_require_image(_require_mask(case)) for case in every if case.fold != NO_MASK]
+    source = with_labels(
+        listed.source.with_cases(cases), spec if cases else (), listed.headers, options
+    )
     if options.planned and _labels_are_inferred(listed.source, source, options):
         _require_in_plan(source.description)
     if limits_labels:
         _require_few_labels(source.description)
-    return listed.masked(source)
+    unlabelled = [_require_image(case) for case in every if case.fold == NO_MASK]
+    return listed.masked(source.with_cases([*source.cases, *unlabelled]))
 
 
 def list_scans(
@@ -39,7 +59,7 @@ def list_scans(
 def list_truth(storage: Storage, path: str, options: ListingOptions) -> Source:
     """Lists true masks for scoring. They need no images."""
     listed = discover(storage, path, options, Contents(has_images=False))
-    cases = list(map(_require_mask, listed.source.cases))
+    cases = [_require_mask(case) for case in listed.source.cases if case.fold != NO_MASK]
     return listed.masked(label_truth(storage, listed.source.with_cases(cases), options))
 
 
@@ -55,6 +75,26 @@ def label_truth(storage: Storage, listed: Source, options: ListingOptions) -> So
     cause = f"the predictions' values are taken as {taken}"
     remedy = "If not so, give their order in --structures."
     return source.with_warnings(Finding("mask-values", cause, remedy))
+
+
+def _discover_both(
+    storage: Storage, path: str, options: ListingOptions, labelled_before: Collection[str]
+) -> Discovery:
+    """Lists SOURCE and the unlabelled source as one."""
+    listed = discover(storage, path, options, Contents()) if path else None
+    channels = channels_of(listed.source if listed else None, options)
+    if listed is None:
+        listed = discover_unlabelled(
+            storage, options.unlabelled, options, channels, is_second=False
+        )
+    source = without_masks(listed.source)
+    table = path if any(case.fold == NO_MASK for case in source.cases) else ""
+    if path and options.unlabelled:
+        scans = discover_unlabelled(storage, options.unlabelled, options, channels)
+        source = joined(source, scans.source, labelled_before)
+    if unlabelled := [case for case in source.cases if case.fold == NO_MASK]:
+        source = source.described(origin=origin_of(table, options, channels, unlabelled))
+    return listed._replace(source=source)
 
 
 def _spec_of(storage: Storage, options: ListingOptions) -> tuple[Entry, ...]:

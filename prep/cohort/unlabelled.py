@@ -1,0 +1,63 @@
+"""Chooses the unlabelled scans to convert, and finds the folds that must not train on each."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from prep.cohort.admit import admit, in_planned_units
+from prep.cohort.audit import Audit
+from prep.cohort.cache import SurveyedCase
+from prep.cohort.packing import Member
+from prep.cohort.unlike import other_kind_of_scan
+from prep.core.findings import Finding
+from prep.core.manifest import NO_MASK
+from prep.core.plan import Plan
+from prep.sources.dataset_json import TRAIN_ONLY
+
+# What the survey warns of in a labelled case, and leaves out an unlabelled one.
+_NO_SCAN = {"constant-image": "it is blank", "mask-as-channel": "it seems to be a mask"}
+_ACCEPT = "It is left out. If it belongs with the others, pass --accept with its id."
+
+
+def admit_unlabelled(
+    cases: Sequence[SurveyedCase],
+    labelled: Sequence[SurveyedCase],
+    plan: Plan,
+    accepted: frozenset[str],
+) -> tuple[list[Member], list[Finding]]:
+    """Returns the scans that are like the plan's cohort and no copies, and the findings."""
+    first_with = {surveyed.voxels: surveyed.case for surveyed in labelled}
+    distinct, findings, unlike = [], [], {}
+    for surveyed in (surveyed for surveyed in cases if surveyed.summary):
+        case = surveyed.case
+        first = first_with.setdefault(surveyed.voxels, case)
+        if first is case:
+            distinct.append(surveyed)
+            if case.id not in accepted and (cause := _why_left_out(surveyed, plan)):
+                file = str(case.images[0])
+                unlike[case.id] = Finding("unlike-cohort", cause, _ACCEPT, file, case.id, True)
+        # Under its own name, it is a scan that has been labelled since.
+        elif first.fold == NO_MASK or first.other_ids[:1] != case.other_ids[:1]:
+            cause = f"the unlabelled scan has the same voxels as case {first.id}, and is left out"
+            findings.append(Finding("duplicate", cause, "Nothing is needed.", case=case.id))
+    admitted, shapes, of_cases = admit(distinct, Audit(unlike), plan, accepted)
+    members = [Member(s, NO_MASK, shapes[s.case.id], len(plan.channels)) for s in admitted]
+    return members, findings + of_cases
+
+
+def folds_of_relatives(
+    groups: Sequence[Sequence[str]], folds: Mapping[str, Collection[int]]
+) -> dict[str, tuple[int, ...]]:
+    """Returns for each id the `folds` of all in its group, where there are any that hold out."""
+    result: dict[str, tuple[int, ...]] = {}
+    for group in groups:
+        held = {fold for id in group for fold in folds.get(id, ())} - {TRAIN_ONLY, NO_MASK}
+        result |= dict.fromkeys(group if held else (), tuple(sorted(held)))
+    return result
+
+
+def _why_left_out(surveyed: SurveyedCase, plan: Plan) -> str:
+    assert surveyed.summary is not None
+    faults = [f.code for f in surveyed.findings if f.code in _NO_SCAN]
+    # Among several channels, one may well be a prior mask or blank.
+    if len(faults) == len(surveyed.summary.intensities):
+        return _NO_SCAN[faults[0]]
+    return other_kind_of_scan(in_planned_units(surveyed.summary, plan), plan)
