@@ -97,9 +97,8 @@ def three_views(
     volume's directions and spacing, in any axis order. Letters name the sides, unless it has no
     orientation or is only a spacing. `over` has further volumes of classes, drawn on top.
     """
-    is_oriented = isinstance(grid, Grid) and getattr(grid, "is_oriented", True)
     if not isinstance(grid, Grid):
-        grid = Grid(image.shape, np.diag([*grid, 1]))
+        grid = Grid(image.shape, np.diag([*grid, 1]), is_oriented=False)
     to_ras = grid.orientation_to()
     first = np.array(point or busiest_point(classes))
     at = to_ras.box(box_between(first, first + 1), image.shape)
@@ -115,7 +114,7 @@ def three_views(
         view = _outlined(greys[index], [mask[cuts[index]] for mask in masks], values, size)
         cell = Image.new("RGB", (pixels, pixels))
         cell.paste(view, ((pixels - view.width) // 2, (pixels - view.height) // 2))
-        if is_oriented:
+        if grid.is_oriented:
             _name_sides(cell, grid.directions[:, across], grid.directions[:, up])
         sheet.paste(cell, (index * pixels, 0))
         if index:
@@ -131,10 +130,10 @@ def side_letters(direction: np.ndarray) -> str:
 
 
 def case_thumbnail(
-    image: np.ndarray, classes: np.ndarray, values: Sequence[int], grid: Grid | Spacing
+    image: np.ndarray, classes: np.ndarray, values: Sequence[int], grid: Grid
 ) -> bytes:
     """Draws a small JPEG of a case's three views, close around its structures."""
-    box = box_around([classes], grid) if isinstance(grid, Grid) else whole(image.shape)
+    box = box_around([classes], grid)
     return jpeg_of(three_views(image[box], classes[box], values, grid, _THUMBNAIL_PIXELS))
 
 

@@ -10,7 +10,8 @@ from scipy.spatial.transform import Rotation
 
 from prep.core.grid import Grid, grid_along, whole
 from prep.core.pictures import _lettering, case_thumbnail, side_letters, three_views
-from tests.helpers import AFFINE, ORIENTATIONS
+from prep.dataset.record import decode_record, encode_record
+from tests.helpers import AFFINE, ORIENTATIONS, record_of, save, survey
 from train.predict.picture import picture_of
 
 # Left, right and top of the axial, the coronal and the sagittal view.
@@ -61,6 +62,20 @@ def test_the_right_front_and_head_are_at_the_upper_left_in_every_storage_order()
             assert list(map(letters_in, views)) == USUAL
             for view in views:
                 assert np.argwhere(is_red(view)).max() < len(view) / 2
+
+
+@pytest.mark.parametrize(("code", "letters"), [(2, USUAL), (0, [("", "", "")] * 3)])
+def test_a_file_with_no_orientation_gets_no_letters_nor_does_its_record(tmp_path, code, letters):
+    image = np.ones((40, 32, 20), np.uint8) + 9 * phantom()
+    files = [
+        save(tmp_path / f"{n}.nii", voxels, sform_code=code, qform_code=0)
+        for n, voxels in enumerate((image, phantom()))
+    ]
+    record = decode_record(encode_record(record_of(*files)))
+    masks = [record.source_label()]
+    drawn = picture_of(record.image, record.source_grid, record.crop, masks, (0, 1))
+    for picture in (survey(*files).thumbnail, drawn):
+        assert list(map(letters_in, views_of(picture))) == letters
 
 
 def test_an_oblique_scan_gets_two_letters_where_it_leans():

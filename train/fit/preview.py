@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
+from prep.core.grid import Grid
 from prep.core.pictures import stacked, three_views
 from prep.outputs import Outputs
 from train.augment.augmenter import augmenter_of
@@ -50,7 +51,8 @@ def write_preview(
         batch = Batch(*(part[None] for part in sample))
         (image,), (label,), (weight,), *_ = map(np.asarray, compiled(batch))
         shown = np.where(weight > 0, image[..., 0], image[..., 0].min())
-        views = three_views(shown, label, config.targets.values, config.scale.spacing_mm, _PIXELS)
+        grid = Grid(shown.shape, np.diag([*config.scale.spacing_mm, 1]), is_oriented=False)
+        views = three_views(shown, label, config.targets.values, grid, _PIXELS)
         cells.append(np.pad(np.asarray(views), gaps, constant_values=255))
     rows = [
         Image.fromarray(np.hstack(cells[start : start + _COLUMNS]))
@@ -61,5 +63,5 @@ def write_preview(
     outputs.write(output, content.getvalue())
     logger.info(
         f"Wrote {len(cells)} patches of {config.plan.channels[0].name} to {output}. Voxels that "
-        "count in no loss are black."
+        "count in no loss are black. Patches are turned and mirrored, so their sides have no names."
     )

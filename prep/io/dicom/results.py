@@ -9,21 +9,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from highdicom.sr import CodedConcept
 from pydicom import DataElement, Dataset, charset, uid, valuerep
 from pydicom.dataelem import RawDataElement, convert_raw_data_element
 
 from prep.core.findings import BadCase
 from prep.core.plan import Label
 from prep.core.version import release
+from prep.io.dicom.codes import Coding, Term
 from prep.io.dicom.file import dicom_errors, muted, parse_header, texts_of
 from prep.io.scan import Scan
-from prep.io.segments import segment_names
+from prep.io.segments import Segments, segment_names
 
 _UTF_8 = "ISO_IR 192"
 # These begin in ASCII, though pydicom writes Latin-1 under them too.
 _ASCII_SETS = ("", "ISO_IR 6", "ISO 2022 IR 6")
 
-DESCRIPTION = "voxshard: automatic, not approved"
+_TISSUE = Term("85756007", "SCT", "Tissue")
 # A result must have these, and they may be empty. Anonymisers often remove them.
 _MAY_BE_EMPTY = (
     "PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID",
@@ -76,14 +78,27 @@ def settle_names(result: Dataset, source: Dataset, labels: Sequence[Label]) -> l
     return names
 
 
-def result_identity(series_number: int) -> dict[str, Any]:
+def description_of(segments: Segments) -> str:
+    """Returns the line by which a viewer lists a result."""
+    return f"{segments.maker}: automatic, not approved"
+
+
+def code_items(coding: Coding) -> tuple[CodedConcept, CodedConcept]:
+    """Returns a structure's category, and its term with any side. An unknown one is "Tissue"."""
+    term = CodedConcept(*coding.term or _TISSUE)
+    if coding.side:
+        term.SegmentedPropertyTypeModifierCodeSequence = [CodedConcept(*coding.side)]
+    return CodedConcept(*coding.category or _TISSUE), term
+
+
+def result_identity(segments: Segments, series_number: int) -> dict[str, Any]:
     """Returns the arguments with which highdicom makes a result a new series of ours."""
     return {
         "series_instance_uid": uid.generate_uid(None),
         "sop_instance_uid": uid.generate_uid(None),
         "series_number": series_number,
         "instance_number": 1,
-        "series_description": DESCRIPTION,
+        "series_description": description_of(segments),
         "manufacturer": "voxshard",
         "manufacturer_model_name": "voxshard",
         "software_versions": release(),

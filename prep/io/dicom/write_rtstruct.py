@@ -1,7 +1,6 @@
 """Writes a mask as an RTSTRUCT."""
 
 import io
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -13,13 +12,14 @@ from pydicom import DataElement, Dataset, uid
 from scipy import ndimage
 
 from prep.core.grid import Box
-from prep.core.pictures import colour
 from prep.core.resample import class_boxes
 from prep.io.dicom.annotations import mark_as_draft
+from prep.io.dicom.codes import Coding
 from prep.io.dicom.file import muted
 from prep.io.dicom.frames import Frame
 from prep.io.dicom.results import (
-    DESCRIPTION,
+    code_items,
+    description_of,
     refusals_as_bad_case,
     result_identity,
     settle_names,
@@ -38,7 +38,6 @@ _EDGE = 0.49
 _SERIES_NUMBER = 9002
 # Retired, and still what planning systems expect as the class of a study.
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
-_TUMOUR = re.compile(r"tumou?r|lesion|cancer|carcinoma|metasta", re.IGNORECASE)
 
 
 def rtstruct(segments: Segments) -> bytes:
@@ -52,7 +51,7 @@ def rtstruct(segments: Segments) -> bytes:
             modality="RTSTRUCT",
             # With explicit lengths, a contour could hold only some 2,500 points.
             transfer_syntax_uid=uid.ImplicitVRLittleEndian,
-            **result_identity(_SERIES_NUMBER),
+            **result_identity(segments, _SERIES_NUMBER),
         )
         result.copy_patient_and_study_information(first)
         names = settle_names(result, first, segments.labels)
@@ -137,7 +136,8 @@ def _structure_set(
         FrameOfReferenceUID=space,
         PositionReferenceIndicator=first.PositionReferenceIndicator,
         StructureSetLabel="voxshard",
-        StructureSetDescription=DESCRIPTION,
+        StructureSetName=segments.maker,
+        StructureSetDescription=description_of(segments),
         StructureSetDate=now.strftime("%Y%m%d"),
         StructureSetTime=now.strftime("%H%M%S"),
         ApprovalStatus="UNAPPROVED",
@@ -150,31 +150,31 @@ def _structure_set(
                 ReferencedFrameOfReferenceUID=space,
                 ROIName=name,
                 ROIGenerationAlgorithm="AUTOMATIC",
-                ROIGenerationDescription=f"voxshard model {segments.model}",
+                ROIGenerationDescription=f"{segments.maker}, id {segments.model}",
             )
             for number, name in names.items()
         ],
-        RTROIObservationsSequence=[
-            _item(
-                ObservationNumber=number,
-                ReferencedROINumber=number,
-                RTROIInterpretedType=_interpreted_type(segments.labels[number].name),
-                ROIInterpreter=None,
-            )
-            for number in names
-        ],
+        RTROIObservationsSequence=[_observation(n, segments.codings[n - 1]) for n in names],
         ROIContourSequence=[
-            _item(ReferencedROINumber=n, ROIDisplayColor=list(colour(segments.labels[n].value)))
+            _item(ReferencedROINumber=n, ROIDisplayColor=list(segments.codings[n - 1].colour))
             for n in names
         ],
     )
 
 
-def _interpreted_type(name: str) -> str:
-    """Guesses from a label's name the type by which planning systems sort structures."""
-    if target := re.match(r"[GCP]TV", name.upper()):
-        return target[0]
-    return "GTV" if _TUMOUR.search(name) else "ORGAN"
+def _observation(number: int, coding: Coding) -> Dataset:
+    """Says what a structure is: its type, and its code if it has one."""
+    item = _item(
+        ObservationNumber=number,
+        ReferencedROINumber=number,
+        RTROIInterpretedType=coding.roi_type,
+        ROIInterpreter=None,
+    )
+    if coding.term:
+        category, term = code_items(coding)
+        item.SegmentedPropertyCategoryCodeSequence = [category]
+        item.RTROIIdentificationCodeSequence = [term]
+    return item
 
 
 def _contours(

@@ -7,11 +7,11 @@ import numpy as np
 from pydicom import Dataset
 
 from prep.core.grid import LPS_TO_RAS
-from prep.core.pictures import colour
 from prep.io.dicom.annotations import mark_as_draft
 from prep.io.dicom.frames import functional_group
 from prep.io.dicom.results import (
-    DESCRIPTION,
+    code_items,
+    description_of,
     refusals_as_bad_case,
     result_identity,
     settle_names,
@@ -27,21 +27,18 @@ def dicom_seg(segments: Segments) -> bytes:
     """Encodes a SEG that refers to the scan's own slices, with a segment for each label."""
     headers = source_headers(segments.scan)
     family = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
-    algorithm = highdicom.AlgorithmIdentificationSequence("voxshard", family, segments.model)
-    # A label has only a name, so this is the most that can be said of what it is.
-    tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
+    algorithm = highdicom.AlgorithmIdentificationSequence(segments.maker, family, segments.model)
     descriptions = [
         highdicom.seg.SegmentDescription(
             number,
             name,
-            tissue,
-            tissue,
+            *code_items(coding),
             "AUTOMATIC",
             algorithm,
-            display_color=highdicom.color.CIELabColor.from_rgb(*colour(label.value)),
+            display_color=highdicom.color.CIELabColor.from_rgb(*coding.colour),
         )
-        for number, (name, label) in enumerate(
-            zip(segment_names(segments.labels), segments.labels[1:], strict=True), 1
+        for number, (name, coding) in enumerate(
+            zip(segment_names(segments.labels), segments.codings, strict=True), 1
         )
     ]
     classes = segments.on_source_slices
@@ -56,9 +53,9 @@ def dicom_seg(segments: Segments) -> bytes:
             "BINARY",
             descriptions,
             content_label="AUTOMATIC",
-            content_description=DESCRIPTION,
+            content_description=description_of(segments),
             omit_empty_frames=bool(classes.any()),
-            **result_identity(_SERIES_NUMBER),
+            **result_identity(segments, _SERIES_NUMBER),
         )
         names = settle_names(result, next(iter(headers.values())), segments.labels)
         for segment, name in zip(result.SegmentSequence, names, strict=True):
