@@ -27,7 +27,7 @@ _HELP_SECTIONS = {
     "common commands": ("run", "predict", "evaluate", "demo"),
     "the steps of run, one at a time": ("prep", "train", "test", "export"),
     "looking at data": ("list", "check", "extract", "preview", "verify", "prune"),
-    "others": ("cross-validate", "predict-archive", "doctor"),
+    "others": ("cross-validate", "compare", "predict-archive", "doctor"),
 }
 
 
