@@ -63,6 +63,8 @@ def _with_table(source: Source, root: Root, sheet: Sheet) -> tuple[Source, list[
     keys = key_columns(sheet.columns)
     patient = next((name for name in keys if PATIENT_COLUMN.fullmatch(name)), "")
     key, lines = _match(sheet, patient, by_case, by_patient)
+    if key is None and root.contents.is_unlabelled:
+        return source, []
     if key is None:
         given = [row[keys[0]] for row in sheet.rows.values()][:3]
         raise UsageError(
@@ -90,7 +92,8 @@ def _with_table(source: Source, root: Root, sheet: Sheet) -> tuple[Source, list[
         return f"{'lines' if ordered[1:] else 'line'} {first_few(ordered, 20)} ({ids})"
 
     warnings = []
-    if unused := sheet.rows.keys() - {line for of_case in lines for line in of_case}:
+    unused = sheet.rows.keys() - {line for of_case in lines for line in of_case}
+    if unused and not root.options.unlabelled:  # With two sources, they may be the other's.
         cause = f"no case belongs to {counted(len(unused), 'row')} of the table: {told(unused)}"
         warnings.append(Finding("table", cause, "Check how the ids are spelt.", sheet.path))
     if doubled := {line for of_case in lines if of_case[1:] for line in of_case}:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from prep.core.findings import Finding, UsageError, first_few
+from prep.core.manifest import NO_MASK
 from prep.core.storage import Storage, absolute, read_text, scheme_of
 from prep.io.files import mentions_scan, suffix
 from prep.io.scan import parse_scan_ref
@@ -33,6 +34,7 @@ NOTE = "#"
 _FURTHER_LABEL = re.compile(r"label\.\d+")
 _REGISTRATION = re.compile(r"registration(\.\d+)?")
 _TEST_WORDS = ("test", "testing")
+_UNLABELLED = re.compile("unlabell?ed", re.IGNORECASE)
 _PATH = re.compile(r"(/|\.\.?[/\\]|[A-Za-z]:\\|\w+://).+|.+\.gz", re.IGNORECASE)
 _START_BYTES = 1 << 16
 
@@ -57,7 +59,7 @@ def list_table(storage: Storage, path: str, options: ListingOptions, contents: C
     needed = "image (or image_<channel>)" if contents.has_images else "label"
     sheet = read_sheet(storage, path, is_header, f"the columns case and {needed}")
     columns, rows = sheet.columns, sheet.rows
-    joined: Collection[str] = ()
+    joined = read_joined(storage, absolute(options.table)).columns if options.table else ()
     dropped, named = named_columns(options, [*columns, *joined], path)
     images = [name for name in columns if _is_image(name) and name not in dropped]
     if not images and contents.has_images:
@@ -68,7 +70,10 @@ def list_table(storage: Storage, path: str, options: ListingOptions, contents: C
             "for each channel; rename any that is not a scan, or pass it to --drop-columns."
         )
     labels = _label_columns(storage, columns, list(rows.values()), dropped, path)
-    if contents.has_masks and "label" not in columns and not labels:
+    is_marked = (
+        _UNLABELLED.fullmatch(row.get("split") or row.get("fold", "")) for row in rows.values()
+    )
+    if contents.has_masks and "label" not in columns and not labels and not all(is_marked):
         raise UsageError(
             f"{path} has the columns {first_few(columns, 12)}, but no label column with the masks."
         )
@@ -251,13 +256,15 @@ def fold_of(row: Row, where: str) -> int | None:
     cell = row.get("fold", "")
     if cell.lower() in _TEST_WORDS or row.get("split", "").lower() in _TEST_WORDS:
         return TEST
+    if _UNLABELLED.fullmatch(cell) or _UNLABELLED.fullmatch(row.get("split", "")):
+        return NO_MASK
     if cell.lower() in ("", "train", "training"):
         return None
     whole = re.fullmatch(r"(\d{1,9})([.,]0*)?", cell)
     if not whole or int(whole[1]) > _MAX_FOLD:
         raise UsageError(
             f"{where}: the fold is {cell!r}. "
-            f"Use a whole number from 0 to {_MAX_FOLD} or test, or leave it empty."
+            f"Use a whole number from 0 to {_MAX_FOLD}, test or unlabelled, or leave it empty."
         )
     return int(whole[1])
 
