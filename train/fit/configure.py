@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from prep.core.findings import sizes_text
 from prep.core.plan import merged_by_regions
+from prep.core.version import release
 from train.backend.interface import Backend
 from train.backend.memory import is_out_of_memory
 from train.config.covariates import Encoding, describe, settle_encoding
@@ -81,7 +82,7 @@ def new_config(
     notes = (*proposal.notes, *([carry_over_note(targets, init.targets)] if init else ()))
     for note in notes:
         logger.info(note)
-    return replace(config_of(proposal.settings), notes=notes)
+    return replace(config_of(proposal.settings), notes=notes, release=release())
 
 
 def held_apart(supply: CaseSource, config: RunConfig) -> tuple[CaseSource, RunConfig, Overlap]:
@@ -101,7 +102,10 @@ def held_apart(supply: CaseSource, config: RunConfig) -> tuple[CaseSource, RunCo
             record = record.apart_from(manifest.digest)
         else:
             record = record.with_gap(manifest.digest, config.settings.fold)
-    return supply.without(shared.left_out), replace(config, trained_on=record), shared
+    # After a resume, an iterable has not given all its cases again.
+    cases = max(len(split.training), config.training_cases or 0)
+    config = replace(config, trained_on=record, training_cases=cases)
+    return supply.without(shared.left_out), config, shared
 
 
 def with_left_out(scores: Scores, shared: Overlap) -> Scores:
