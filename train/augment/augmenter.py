@@ -196,7 +196,9 @@ class Augmenter:
         settings = self.settings
         matrix = warp.voxel_matrix(changes.angles, changes.zoom * changes.signs, self.spacing_mm)
         field = warp.smooth_field(changes.knots, self.patch) if settings.deform else None
-        image, label = warp.sample(image, label, offset, matrix, self.patch, field)
+        image, label = warp.sample(
+            image, label, offset, matrix, self.patch, field, self._smooth_axes
+        )
         if settings.crop:
             image, label = warp.crop(image, label, changes.crop, self._smooth_axes)
         labelled = label != UNLABELLED

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 
 import numpy as np
 from keras import ops
@@ -57,8 +58,12 @@ def sample(
     matrix: Tensor,
     patch: Shape,
     field: Tensor | None = None,
+    smooth_axes: Collection[int] = (0, 1, 2),
 ) -> tuple[Tensor, Tensor]:
-    """Samples the image linearly and the label by nearest voxel. Outside the window is padding."""
+    """Samples the image linearly and the label by nearest voxel. Outside the window is padding.
+
+    Along any but the `smooth_axes`, every place must be a whole voxel, which halves the work.
+    """
     batch, *window, channels = image.shape
     half = (np.array(patch, np.float32) - 1) / 2
     steps = np.ix_(
@@ -89,9 +94,10 @@ def sample(
     classes = ops.cast(ops.take(ops.reshape(label, (-1,)), flat(nearest)), "int32")
 
     below = [ops.floor(place) for place in places]
+    ups = [(0, 1) if axis in smooth_axes else (0,) for axis in range(3)]
     voxels = ops.reshape(image, (-1, channels))
     values = 0.0
-    for corner in itertools.product((0, 1), repeat=3):
+    for corner in itertools.product(*ups):
         share: Tensor = math.prod(
             place - low if up else 1 - (place - low)
             for place, low, up in zip(places, below, corner, strict=True)

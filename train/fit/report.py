@@ -22,7 +22,7 @@ from train.score.dice import Scores, dice_text, interval_text, uncertainty
 
 logger = logging.getLogger(__name__)
 
-_NEAR_ZERO = 0.15
+NEAR_ZERO = 0.15
 # Below these, a run has had no real chance.
 _FEW_STEPS, _FEW_CASES, _LOW_CEILING = 500, 10, 0.6
 _WORST_CASES = 6
@@ -92,7 +92,7 @@ def near_zero(config: RunConfig, dice: Sequence[float | None], confusion: np.nda
     return [
         f"{name} ended at Dice {score:.2f}. {' '.join(_causes(config, confusion, classes))}"
         for (name, classes), score in zip(config.targets.structures, dice, strict=True)
-        if score is not None and score < _NEAR_ZERO
+        if score is not None and score < NEAR_ZERO
     ]
 
 
