@@ -9,6 +9,7 @@ import train.cli
 from pipelines.archive import PREDICT_ARCHIVE
 from pipelines.demo import DEMO
 from pipelines.run import RUN
+from pipelines.suggest import SUGGEST
 from prep.commands.shell import MISUSED, Command, command_list
 from prep.core.advice import as_typed
 
@@ -17,6 +18,7 @@ COMMANDS: dict[str, Command[Any]] = {
     "prep": prep.cli.CONVERT,
     "train": train.cli.TRAIN,
     "predict-archive": PREDICT_ARCHIVE,
+    "suggest": SUGGEST,
     "demo": DEMO,
     **prep.cli.COMMANDS,
     **train.cli.COMMANDS,
@@ -27,7 +29,7 @@ _HELP_SECTIONS = {
     "common commands": ("run", "predict", "evaluate", "demo"),
     "the steps of run, one at a time": ("prep", "train", "test", "export"),
     "looking at data": ("list", "check", "extract", "preview", "verify", "prune"),
-    "others": ("cross-validate", "compare", "predict-archive", "doctor"),
+    "others": ("suggest", "cross-validate", "compare", "predict-archive", "doctor"),
 }
 
 

@@ -77,7 +77,7 @@ def test_no_two_structures_share_a_built_in_colour():
 def test_the_users_rows_add_and_override_only_what_they_fill(tmp_path):
     table = table_of(
         tmp_path,
-        "Name;Code;Scheme;Meaning;Side;Type;Color;# note\n"
+        "Name;Code;Scheme;Meaning;Side;Type;Color;Remarks\n"
         "Niere;;;kidney;;;;for both sides\n"
         "kidney_left;;;;;;#ff8000\n"
         "ventricle;;;Left ventricle\n"
@@ -108,7 +108,8 @@ def test_the_users_rows_add_and_override_only_what_they_fill(tmp_path):
         ("name,colour\na,300 0 0", "the colour is '300 0 0'"),
         ("name,side\na,up", "Use one of Bilateral, Left"),
         ("name,type\nKidney_L,GTV\nleft kidney,CTV", "line 3: an earlier row describes"),
-        ("name,colur\na,red", "has the column colur"),
+        ("name,colur\na,red", "has the column colur. Call it colour"),
+        ("name,SNOMED code\na,1", "Call it code"),
     ],
 )
 def test_a_faulty_table_is_refused_with_its_line(tmp_path, text, message):

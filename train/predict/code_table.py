@@ -1,6 +1,7 @@
 """Reads a model's `structures.csv`: the user's codes, types and colours for its results."""
 
 import re
+from difflib import get_close_matches
 
 from PIL import ImageColor
 
@@ -25,11 +26,14 @@ _COLUMNS = ("name", "code", "scheme", "meaning", "category", "side", "type", "co
 def read_code_table(storage: Storage, path: str) -> CodeTable:
     """Reads and checks the table. It may have rows for structures that the model lacks."""
     sheet = read_sheet(storage, path, lambda names: "name" in names, "a column name")
-    if unknown := sorted(sheet.columns.keys() - {*_COLUMNS, "color"}):
-        raise UsageError(
-            f"{path} has the column {first_few(unknown)}. Use {', '.join(_COLUMNS)}, and start a "
-            "column of notes with #."
-        )
+    for column in sorted(sheet.columns.keys() - {*_COLUMNS, "color"}):
+        # Other columns are notes, but one such as colur or snomed_code is meant to count.
+        near = get_close_matches(column, _COLUMNS, 1, 0.8) or set(_COLUMNS) & set(column.split("_"))
+        if near:
+            raise UsageError(
+                f"{path} has the column {column}. Call it {min(near)}, or start it with # if it is "
+                "a note."
+            )
     table: dict[Words, Coding] = {}
     for line, row in sheet.rows.items():
         words = words_of(row["name"])

@@ -5,6 +5,7 @@ must fit whole, as no code is better than a wrong one.
 """
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -153,6 +154,7 @@ def codings_of(labels: Sequence[Label], table: CodeTable) -> list[Coding]:
 
 def words_of(name: str) -> Words:
     """Reduces a name to its sorted words, so that Kidney_L and "left kidney" are the same."""
+    name = unicodedata.normalize("NFKC", name)
     spaced = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
     # Any other sign is a word, as liver+ or ~liver may well be another structure.
     words = re.findall(r"[^\W_]+|\S(?<![_.,()-])", spaced.casefold())
