@@ -8,11 +8,12 @@ MODULE_FORMS = {
     "prep": "prep",
     "train": "train",
     "run": "pipelines.run",
+    "suggest": "pipelines.suggest",
     "demo": "pipelines.demo",
     "predict-archive": "pipelines.archive",
     **{name: f"prep {name}" for name in ("list", "check", "verify", "extract", "prune")},
     **{name: f"train {name}" for name in ("predict", "evaluate", "test", "compare", "export")},
-    **{name: f"train {name}" for name in ("cross-validate", "suggest", "preview", "doctor")},
+    **{name: f"train {name}" for name in ("cross-validate", "preview", "doctor")},
 }
 _NAMES = {f"python -m {form}": name for name, form in MODULE_FORMS.items()}
 _NAMES |= {f"voxshard {name}": name for name in MODULE_FORMS}
