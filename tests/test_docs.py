@@ -57,6 +57,7 @@ def folder(tmp_path, monkeypatch):
         files = {"image": f"new-scans/c{n}.nii.gz", "label": f"new-labels/c{n}.nii.gz"}
         rows.append({"case": f"c{n}", **files, "fold": n % 2, "age": n, "site": "a", "sex": "f"})
     write_csv("cases.csv", rows)
+    write_csv("cohort.csv", [{"MRN": "MRN77000", "site": "a"}])
     tested = write_csv("tested.csv", [*rows, rows[0] | {"case": "t", "fold": "test"}])
     assert convert(tested, tmp_path / "tested") == 0
     planned_case(tmp_path / "pacs/a", 0)
