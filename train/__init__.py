@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from train.data.readers import QueueReader, stack_samples
     from train.export.run import export_model
     from train.fit.direct import train_on
+    from train.fit.saved import save_model
     from train.model.loss import DiceCrossEntropy
     from train.model.shapes import ShapeError
     from train.predict.segmentation import Segmentation
@@ -25,6 +26,7 @@ __all__ = [
     "export_model",
     "load_dataset",
     "load_model",
+    "save_model",
     "stack_samples",
     "train_on",
 ]
@@ -36,6 +38,7 @@ _HOMES = {
     "Segmenter": "train.predict.segmenter",
     "ShapeError": "train.model.shapes",
     "export_model": "train.export.run",
+    "save_model": "train.fit.saved",
     "stack_samples": "train.data.readers",
     "train_on": "train.fit.direct",
 }

@@ -11,45 +11,54 @@ import numpy as np
 
 from prep.cohort.network import network_for
 from prep.core.findings import UsageError
-from prep.core.grid import as_shape
+from prep.core.grid import Shape, as_shape
 from prep.core.storage import Path, Storage
 from prep.core.text import comma_list
+from train.augment.augmenter import augmenter_of
 from train.backend import kernels  # noqa: F401  # Registers its layers, so that saved models load.
-from train.backend.startup import find_backend, require_tensorflow
+from train.backend.startup import find_backend, loaded_backend, require_tensorflow
 from train.config.covariates import Encoding, encode, settle_encoding, width_of
-from train.config.run_folder import read_config, read_weights
+from train.config.formats import MODEL_VERSION
+from train.config.run_folder import RunConfig, read_config, read_weights
+from train.config.settings import Strength, read_settings
 from train.config.targets import targets_of
+from train.data.batches import sampler_of
 from train.data.dataset import Data, case_count, open_data
 from train.data.pool import default_pool_mb
 from train.data.shards import Shards, refill_schedule
+from train.model.probe import require_own_code
 from train.model.shapes import ShapeError, check_model, listed_samples
 from train.model.unet import unet
 from train.model.weights import trained_model
+from train.recipe.choices import Recipe
 
 
 def load_dataset(
     data: Path,
     *,
     fold: int | Literal["all"] = 0,
-    split: Literal["train", "validation"] = "train",
+    split: Literal["train", "validation", "test"] = "train",
     patch: Sequence[int] | None = None,
     batch_size: int | None = 2,
     covariates: Sequence[str] = (),
+    augment: bool | Strength = False,
     seed: int = 0,
 ) -> Any:
-    """Reads one epoch of patches from a converted data set, without augmentation.
+    """Reads one epoch of patches from a converted data set.
 
-    Training patches are drawn anew in each epoch. Validation has one fixed patch for each case.
-    Shapes are static, except for the size of validation's last batch.
+    Training patches are drawn anew in each epoch. The other splits have one fixed patch for each
+    case. Shapes are static, except for the size of their last batch.
 
     Args:
         data: The folder that conversion wrote.
         fold: The fold that is held out, or "all" to hold out nothing.
-        split: "train" or "validation".
+        split: "train", "validation" or "test".
         patch: The size along X, Y and Z. The default is the plan's.
         batch_size: The patches in a batch. With None they are not batched.
         covariates: The columns that make a second input.
-        seed: Decides the order of cases and where patches lie.
+        augment: Whether to augment training patches as a run does. True is "full"; the others
+            are "light" and "strong". It needs Keras on TensorFlow.
+        seed: Decides the order of cases, where patches lie and how they are augmented.
 
     Returns:
         A `tf.data.Dataset` of `(image, label, weight)`. The weight is 0 on padding and on voxels
@@ -61,17 +70,25 @@ def load_dataset(
         >>> tuple(image.shape), tuple(label.shape)
         ((2, 8, 8, 8, 1), (2, 8, 8, 8))
     """
-    if split not in ("train", "validation"):
-        raise UsageError(f"split is {split!r}. Use 'train' or 'validation'.")
+    if split not in ("train", "validation", "test"):
+        raise UsageError(f"split is {split!r}. Use 'train', 'validation' or 'test'.")
+    if augment and split != "train":
+        raise UsageError(f"the {split} split is for scoring, and is never augmented.")
     opened = open_data(os.fspath(data))
     training = split == "train"
     shards = opened.training(fold) if training else opened.held_out(fold)
+    if split == "test" and not (shards := list(opened.manifest.test_shards)):
+        raise UsageError(f"{data} has no test cases. Convert it with --test-fraction.")
     if not shards:
         raise UsageError(f"fold {fold} of {data} holds out no case, so it has no validation split.")
     require_tensorflow("load_dataset")
-    from train.data.tf_dataset import Epochs
+    from train.data.tf_dataset import Epochs, augmented
 
     plan = opened.plan
+    size = window = as_shape(patch or plan.suggested.patch)
+    if augment:
+        config = _augmenting(opened, size, "full" if augment is True else augment)
+        window = sampler_of(config, [shape for shard in shards for shape in shard.shapes]).window
     encoding = _encoding(opened, fold, covariates)
     cases = opened.covariates(shards).values() if encoding else [{}] * case_count(shards)
     epochs = Epochs(
@@ -80,7 +97,7 @@ def load_dataset(
         np.stack([encode(encoding, row) for row in cases]),
         len(plan.channels),
         targets_of(plan, None, {}),
-        as_shape(patch or plan.suggested.patch),
+        window,
         seed,
     )
     if training:
@@ -88,6 +105,8 @@ def load_dataset(
         if refill.patches_per_case is None:
             opened.check_digests(shards)
         patches = epochs.training(refill.slots, refill.patches_per_case)
+        if augment:
+            patches = augmented(patches, augmenter_of(config), seed)
     else:
         patches = epochs.validation()
     if batch_size is None:
@@ -141,12 +160,14 @@ def build_unet(
     return unet(network, len(plan.channels), classes, precision, seed, width, (), layer_types)
 
 
-def load_model(run: Path, *, precision: str = "float32") -> keras.Model:
-    """Loads the trained network of a finished run.
+def load_model(run: Path, *, precision: str = "float32", trust_code: bool = False) -> keras.Model:
+    """Loads the trained network of a finished run, or of its export.
 
     Args:
-        run: The folder that training wrote.
+        run: The folder that training or `export` wrote.
         precision: "auto", "float32", "mixed_float16" or "mixed_bfloat16".
+        trust_code: Whether to import the function that the model names. A network with layers of
+            its own needs that.
 
     Returns:
         A model from preprocessed images, as records hold them, to logits of their size. If the run
@@ -160,7 +181,9 @@ def load_model(run: Path, *, precision: str = "float32") -> keras.Model:
     storage = Storage()
     path = os.fspath(run)
     precision = find_backend().device.precision(precision)
-    return trained_model(read_config(storage, path), read_weights(storage, path), precision)
+    config = read_config(storage, path)
+    require_own_code(config, trusted=trust_code)
+    return trained_model(config, read_weights(storage, path), precision)
 
 
 def check_shapes(model: keras.Model, batches: Iterable[Any], *, data: Path | None = None) -> None:
@@ -197,6 +220,16 @@ def check_shapes(model: keras.Model, batches: Iterable[Any], *, data: Path | Non
         classes = len(targets_of(open_data(os.fspath(data)).plan, None, {}).labels)
     weight_shape = tuple(weight[0].shape) if weight else None
     check_model(model, image, tuple(label.shape), weight_shape, classes, int(np.max(label)), others)
+
+
+def _augmenting(data: Data, patch: Shape, strength: str) -> RunConfig:
+    """Configures a run that augments patches of that size, at the plan's spacing."""
+    if loaded_backend() != "tensorflow":
+        raise UsageError("augment runs inside tf.data, so it needs KERAS_BACKEND=tensorflow.")
+    given = {"steps": 1, "patch": patch, "augmentation": strength}
+    requested = read_settings(data.storage, None, given)
+    settings = Recipe(requested, data.plan, find_backend().device, cases=1).propose().settings
+    return RunConfig(MODEL_VERSION, settings, requested, data.plan, data.digest)
 
 
 def _encoding(data: Data, fold: int | str, terms: Sequence[str]) -> Encoding:

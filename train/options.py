@@ -2,6 +2,7 @@
 
 import math
 from argparse import ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from prep.commands.options import (
@@ -46,6 +47,13 @@ def _spacing_or_none(text: str) -> tuple[float, ...] | str:
     return text if text == "none" else _spacing(text)
 
 
+def _weights(text: str) -> dict[str, float]:
+    pairs = [part.rpartition("=") for part in text.split(",")]
+    if not all(label.strip() for label, _, _ in pairs):
+        raise ArgumentTypeError(f"{text!r} is not labels with weights, such as tumour=3,2=0.5")
+    return {label.strip(): _distance(weight) for label, _, weight in pairs}
+
+
 def _patch(text: str) -> tuple[int, ...]:
     if text.count(",") != 2:
         raise ArgumentTypeError(f"{text!r} is not three sizes, such as 128,128,128")
@@ -72,7 +80,7 @@ class ConfigOptions(BackendOptions):
 
 @dataclass(frozen=True)
 class BudgetOptions:
-    """The flags that `run` shares with `train`: how long to train, and on what."""
+    """The flags that `run` shares with `train`: how long to train, what, and on what."""
 
     minutes: float | None = flag(
         "for all training, validation included; default: to suit the device and data",
@@ -85,6 +93,22 @@ class BudgetOptions:
     )
     no_unlabelled: bool = flag(
         "learn from the labelled cases alone", default=False, group=_LEARNING
+    )
+    loss: str | None = flag(
+        "dice-ce, weighted, focal, tversky, top-k, or your own; default: dice-ce",
+        "NAME|module:function",
+        group=_LEARNING,
+    )
+    class_weights: Mapping[str, float] | None = flag(
+        "how much labels count in the loss, as in tumour=3,background=0.5; default: 1 each",
+        "LABEL=W,...",
+        type=_weights,
+        group=_LEARNING,
+    )
+    network: str | None = flag(
+        "unet, light, full, residual, or your own f(channels, outputs); default: unet",
+        "NAME|module:function",
+        group=_NETWORK,
     )
 
 
@@ -201,6 +225,11 @@ class ModelOptions(OverwriteOptions):
         "MODEL",
         required=True,
         action="append",
+    )
+    trust_code: bool = flag(
+        "import the function that the model names, if its network has layers of its own",
+        default=False,
+        group=RUNNING,
     )
 
 

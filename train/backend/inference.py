@@ -68,6 +68,9 @@ def head_of(
     config: RunConfig, weights: Mapping[str, np.ndarray], covariates: Row
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the matrix and the bias that turn features into logits, for these covariates."""
+    if config.settings.own:  # It always answers with its logits.
+        outputs = len(config.targets.output_names)
+        return np.eye(outputs, dtype=np.float32), np.zeros(outputs, np.float32)
     kernel, bias = weights["head/kernel"][0, 0, 0], weights["head/bias"]
     if not config.encoding:
         return kernel, bias

@@ -1,6 +1,7 @@
 """Runs trained networks on OpenVINO, which predicts with no TensorFlow, JAX or Keras."""
 
 import importlib
+import io
 import math
 import os
 import threading
@@ -19,7 +20,7 @@ from prep.core.grid import Shape, as_shape
 from prep.core.machine import import_without
 from train.backend.inference import Mirroring, head_of
 from train.config.covariates import Row, encode, width_of
-from train.config.run_folder import RunConfig, check_weights
+from train.config.run_folder import GRAPH_FILE, RunConfig, check_weights
 from train.config.settings import Stretch
 from train.model.wiring import CONDITION, EPSILON, SLOPE, Layers, features
 
@@ -128,6 +129,18 @@ def _build_model(
     return import_openvino().Model([ops.transpose(x, _SWAP)], inputs)
 
 
+def _read_graph(core: Any, graph: bytes, window: Shape) -> Any:
+    """Reads the ONNX of a user's own network."""
+    try:
+        model = core.read_model(io.BytesIO(graph))
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise UsageError(f"OpenVINO cannot read the model's {GRAPH_FILE}: {cause}") from None
+    if tuple(model.input(0).shape)[1:4] != window:
+        raise UsageError(f"{GRAPH_FILE} does not fit config.json. Take both files from one run.")
+    return model
+
+
 @dataclass(frozen=True)
 class Runtime:
     """Holds OpenVINO's core, with the device and the number of threads to use."""
@@ -177,6 +190,7 @@ class Compiled:
     """Runs one network, from windows to logits or, with `before_head`, to the features before them.
 
     Cores get a window or a mirrored copy each, which is quicker than sharing out every layer.
+    A user's own network is run from its `graph`.
     """
 
     def __init__(
@@ -185,12 +199,14 @@ class Compiled:
         weights: Mapping[str, np.ndarray],
         runtime: Runtime,
         precision: str,
+        graph: bytes | None = None,
         *,
         mirror: bool,
         before_head: bool,
     ) -> None:
         self.config = config
         self._weights = weights
+        self._graph = graph
         self._runtime = runtime
         self._precision = runtime.precision(precision)
         self._mirror = mirror
@@ -254,7 +270,9 @@ class Compiled:
         if self._precision == "float32":
             return None
         variant = {"mirror": self._mirror, "before_head": self._before_head}
-        return Compiled(self.config, self._weights, self._runtime, "float32", **variant)
+        return Compiled(
+            self.config, self._weights, self._runtime, "float32", self._graph, **variant
+        )
 
     def _queue(self, window: Shape, streams: int) -> list[Any]:
         """Returns so many inference requests for that window, and compiles them on first use."""
@@ -270,7 +288,11 @@ class Compiled:
                     "ENABLE_CPU_PINNING": False,
                     "ENABLE_HYPER_THREADING": True,
                 }
-            model = _build_model(self.config, self._weights, window, before_head=self._before_head)
+            if self._graph:
+                model = _read_graph(core, self._graph, window)
+            else:
+                before_head = self._before_head
+                model = _build_model(self.config, self._weights, window, before_head=before_head)
             compiled = core.compile_model(model, device, {k: _text(v) for k, v in options.items()})
             self._queues[window, streams] = [
                 compiled.create_infer_request() for _ in range(streams)

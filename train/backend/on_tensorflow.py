@@ -88,7 +88,7 @@ class OnTensorFlow:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
             number, by_product = function(weights)
-        return by_product, tape.gradient(number, weights)
+        return by_product, tape.gradient(number, weights, unconnected_gradients="zero")
 
     def on_each_device(self, function: Function) -> Function:
         def on_each(shares: Sequence[Any]) -> list[Any]:

@@ -4,7 +4,7 @@ import io
 import os
 import zipfile
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -24,12 +24,19 @@ from train.config.trained_on import TrainedOn
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "weights.npz"
+# A user's own network with its weights, for OpenVINO.
+GRAPH_FILE = "network.onnx"
+ENSEMBLE_FILE = "ensemble.json"
+# In an export: a folder with such a file, and its runs.
+EXPORTED_FOLDER = "predictor"
 METRICS_FILE = "validation/metrics.json"
 # Test-time augmentation at least doubles the time, which a smaller gain in Dice does not repay.
 WORTHWHILE_GAIN = 0.0005
 # The share of training masks that must hold a label for it to be missed, and their least number.
 _NEARLY_ALL, _FEWEST_CASES = 0.9, 4
 Place = tuple[float, float, float]
+_FolderName = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\Z")]
+RunNames = Annotated[tuple[_FolderName, ...], msgspec.Meta(min_length=1)]
 
 
 class LabelFacts(StrictStruct, frozen=True):
@@ -120,6 +127,9 @@ class RunConfig(StrictStruct, frozen=True):
     validated: Validated = Validated()
     # None in formats 1 and 2, which recorded nobody.
     trained_on: TrainedOn | None = None
+    # For the model card: the voxshard that trained it, and on how many labelled cases.
+    release: str = ""
+    training_cases: int | None = None
 
     @property
     def useful_mirror_axes(self) -> tuple[int, ...]:
@@ -160,12 +170,19 @@ class RunConfig(StrictStruct, frozen=True):
         return targets_of(self.plan, self.settings.ignore_label, self.settings.regions)
 
 
+class _Runs(msgspec.Struct):
+    """The part of ensemble.json that lists its runs."""
+
+    runs: RunNames
+
+
 class DamagedArrays(Exception):
     """An `.npz` file cannot be read."""
 
 
 def read_config(storage: Storage, run: str) -> RunConfig:
-    """Reads a run's config.json of any known format."""
+    """Reads the config.json of a run, or of an export of one, in any known format."""
+    run = _single_run(storage, run)
     path = os.path.join(run, CONFIG_FILE)
     if not storage.is_file(path):
         raise UsageError(
@@ -189,6 +206,7 @@ def write_config(outputs: Outputs, run: str, config: RunConfig) -> None:
 
 def read_weights(storage: Storage, run: str) -> dict[str, np.ndarray]:
     """Reads a finished run's weights by name, and checks that they are finite."""
+    run = _single_run(storage, run)
     path = os.path.join(run, WEIGHTS_FILE)
     if not storage.is_file(path):
         raise UsageError(
@@ -207,6 +225,19 @@ def read_weights(storage: Storage, run: str) -> dict[str, np.ndarray]:
                 "again, or train again."
             )
     return weights
+
+
+def _single_run(storage: Storage, model: str) -> str:
+    """Returns the folder of a model's network, and refuses a model that has several."""
+    if storage.is_file(os.path.join(model, CONFIG_FILE)):
+        return model
+    for folder in (model, os.path.join(model, EXPORTED_FOLDER)):
+        if storage.is_file(path := os.path.join(folder, ENSEMBLE_FILE)):
+            runs = [os.path.join(folder, name) for name in read_json(storage, path, _Runs).runs]
+            if len(runs) > 1:
+                raise UsageError(f"{model} has {len(runs)} networks. Give one, such as {runs[0]}.")
+            return runs[0]
+    return model
 
 
 def check_weights(shapes: Mapping[str, tuple[int, ...]], weights: Mapping[str, np.ndarray]) -> None:

@@ -1,6 +1,7 @@
 """The settings of a run, as requested and as settled. docs/settings.md explains each one."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -18,6 +19,7 @@ from prep.core.plan import (
 )
 from prep.core.storage import Storage, read_json
 from train.config.formats import with_earlier_settings
+from train.config.user_code import allow
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 # Bounded, because JSON cannot hold infinity.
@@ -34,6 +36,20 @@ SCHEDULE_PARTS = 50
 USUAL_FOREGROUND_SHARE = 1 / 3
 # These change no weight, so a run may be resumed with other values.
 FREE_ON_RESUME = ("checkpoint_seconds", "validate_cases")
+USUAL_LOSS = "dice-ce"
+LOSSES = USUAL_LOSS, "weighted", "focal", "tversky", "top-k"
+# The settings that each name of `--network` stands for.
+NETWORKS: dict[str, dict[str, Any]] = {
+    "unet": {},
+    "light": {"architecture": "light"},
+    "full": {"architecture": "full"},
+    "residual": {"residual": True},
+}
+# In place of the function of a network that `save_model` was given. Its run's settings of training
+# say nothing.
+SAVED_NETWORK = "save_model"
+# A GPU's matrix products keep ten bits.
+_ANSWER_TOLERANCE = 0.005
 
 
 class Augmentation(StrictStruct, frozen=True):
@@ -99,6 +115,19 @@ class Stretch(StrictStruct, frozen=True):
     width: Annotated[float, msgspec.Meta(ge=1e-3, le=1e4)]
 
 
+class OwnNetwork(StrictStruct, frozen=True):
+    """What a run knows of a user's network without running its `function`."""
+
+    function: str
+    # The sizes that its input fixes, and what the others must be multiples of.
+    size: tuple[Count | None, Count | None, Count | None]
+    multiple: VoxelCounts
+    # To made-up input; see train/model/probe.py.
+    answers: tuple[float, ...]
+    # Keras's JSON. None if the network has layers of its own, which only the function can build.
+    description: str | None
+
+
 class Requested(StrictStruct, frozen=True, kw_only=True):
     """The settings that the user gave. None leaves a choice to the plan, device and budget."""
 
@@ -116,6 +145,11 @@ class Requested(StrictStruct, frozen=True, kw_only=True):
     filters: Filters | None = None
     architecture: Literal["light", "full"] | None = None
     network: Network | None = None
+    # The user's `module:function`. `network` then only stands in for estimates of time and memory.
+    own_network: str | None = None
+    loss: str = USUAL_LOSS
+    # By a label's name or value, or a region's name.
+    class_weights: dict[str, Amount] = {}
     deep_supervision: bool | None = None
     optimiser: Literal["muon", "adamw"] = "muon"
     learning_rate: Positive | None = None
@@ -178,6 +212,9 @@ class Settled(Requested, frozen=True, kw_only=True):
     mirror_pairs: tuple[tuple[Count, Count], ...]
     stretch: tuple[Stretch, ...]
     window_growth: Share
+    own: OwnNetwork | None = None
+    # Of a user's loss, as `OwnNetwork.answers`.
+    loss_answers: tuple[float, ...] = ()
 
     @property
     def patches_per_step(self) -> int:
@@ -187,16 +224,63 @@ class Settled(Requested, frozen=True, kw_only=True):
 def read_settings(storage: Storage, config_file: str | None, flags: Mapping[str, Any]) -> Requested:
     """Reads a file of settings, or an earlier run's config.json, and lays the flags over it."""
     stored = read_json(storage, config_file, dict[str, Any]) if config_file else {}
+    flags = _with_names(flags)
     of_budget = ["steps", "minutes", "pace"]
     if "format_version" in stored and isinstance(stored.get("settings"), dict):
-        stored = with_earlier_settings(stored["settings"])
+        stored = _with_names(with_earlier_settings(stored["settings"]))
+        stored = {key: stored[key] for key in stored.keys() - {"own", "loss_answers"}}
         of_budget += ["monitor_checks", "monitor_patches"]
+        for key, flag in (("loss", "--loss"), ("own_network", "--network")):
+            if ":" in str(stored.get(key)) and key not in flags:
+                raise UsageError(
+                    f"{config_file} is a model's, and names the code {stored[key]}. If you trust "
+                    f"that code, give it as {flag} too."
+                )
+    stored = _with_names(stored)
     if "steps" in flags or "minutes" in flags:
         stored |= dict.fromkeys(of_budget)
     try:
-        return msgspec.convert(stored | dict(flags), Requested, strict=False)
+        requested = msgspec.convert(stored | flags, Requested, strict=False)
     except msgspec.ValidationError as error:
         where = f" in {config_file}" if config_file else ""
         raise UsageError(
             f"a setting{where} cannot be used: {error}. docs/settings.md lists them."
         ) from None
+    for name in filter(None, (requested.loss, requested.own_network)):
+        allow(name)
+    return requested
+
+
+def has_same_answers(old: Sequence[float], new: Sequence[float]) -> bool:
+    """Tells whether a user's function has answered alike twice, but for rounding."""
+    return len(old) == len(new) and all(
+        math.isclose(a, b, rel_tol=_ANSWER_TOLERANCE, abs_tol=_ANSWER_TOLERANCE)
+        for a, b in zip(old, new, strict=True)
+    )
+
+
+def _with_names(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns a loss or a network that is given as a function, or by a name, into its settings."""
+    settings = dict(given)
+    if isinstance(weights := settings.get("class_weights"), Mapping):
+        settings["class_weights"] = {str(key): weight for key, weight in weights.items()}
+    if "loss" in settings:
+        settings["loss"] = _name(settings["loss"], "loss", LOSSES)
+    if isinstance(network := settings.get("network"), str) or callable(network):
+        name = _name(settings.pop("network"), "network", list(NETWORKS))
+        own = None if name in NETWORKS else name
+        settings = NETWORKS.get(name, {}) | settings | {"own_network": own}
+    return settings
+
+
+def _name(given: Any, kind: str, built_in: Sequence[str]) -> str:
+    if callable(given):
+        return allow(given)
+    if isinstance(given, str) and all(given.rpartition(":")):
+        return given
+    for name in built_in:
+        if name.replace("-", "") == str(given).lower().replace("-", "").replace("_", ""):
+            return name
+    raise UsageError(
+        f"there is no {kind} {given!r}. Use {', '.join(built_in)}, or your own module:function."
+    )

@@ -55,6 +55,24 @@ class Targets:
             return None
         return [[int(value in region) for region in self.regions.values()] for value in self.values]
 
+    def output_weights(self, given: Mapping[str, float]) -> tuple[float, ...] | None:
+        """Returns a weight for each output, from those given by name or by label value, if any."""
+        if not given:
+            return None
+        places = {} if self.regions else {str(value): n for n, value in enumerate(self.values)}
+        places |= {name.lower(): n for n, name in enumerate(self.output_names)}
+        weights = [1.0] * len(self.output_names)
+        for key, weight in given.items():
+            if key.lower() not in places:
+                raise UsageError(
+                    f"class_weights has {key}, but the network learns "
+                    f"{first_few(self.output_names)}."
+                )
+            weights[places[key.lower()]] = weight
+        if not any(weights if self.regions else weights[1:]):
+            raise UsageError("class_weights gives every structure 0, so none would be learnt.")
+        return tuple(weights)
+
     def unknown_in(self, stored_classes: Sequence[int]) -> list[int]:
         """Returns training's classes for those that a record is not annotated for."""
         return [int(n) for n in self.class_table[list(stored_classes)] if n != UNLABELLED]

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from prep.core.grid import Shape
+from train.augment.augmenter import Augmenter
 from train.config.settings import USUAL_FOREGROUND_SHARE
 from train.config.targets import UNLABELLED, Targets
 from train.data.tf_reader import parse_record, records_in
@@ -121,6 +122,28 @@ class Epochs:
         seeds = tf.data.Dataset.random(self.seed, rerandomize_each_iteration=anew).batch(2, True)
         patches = tf.data.Dataset.zip(volumes, seeds).take(count).map(cut)
         return patches.apply(tf.data.experimental.assert_cardinality(count))
+
+
+def augmented(windows: tf.data.Dataset, augmenter: Augmenter, seed: int) -> tf.data.Dataset:
+    """Cuts an augmented patch out of each of the larger windows."""
+
+    @tf.function(jit_compile=True, autograph=False)
+    def changed(image: Any, label: Any, random: Any) -> tuple[Any, Any, Any]:
+        slack = np.subtract(label.shape[1:], augmenter.patch)
+        offset = _below(slack.astype(np.int32) + 1, random[:, :3])
+        return augmenter.apply(image, label, offset, augmenter.draw(random[:, 3:]))
+
+    def cut(window: tuple[Any, Any, Any], seed: Any) -> tuple[Any, Any, Any]:
+        inputs, classes, weight = window
+        image, *row = tf.nest.flatten(inputs)
+        label = tf.cast(tf.where(weight > 0, classes, UNLABELLED), tf.uint8)
+        random = tf.random.stateless_uniform([1, 3 + augmenter.random_count], seed)
+        image, classes, weight = (part[0] for part in changed(image[None], label[None], random))
+        return (image, *row) if row else image, tf.cast(classes, tf.int32), weight
+
+    seeds = tf.data.Dataset.random(seed + 1, rerandomize_each_iteration=True).batch(2, True)
+    patches = tf.data.Dataset.zip(windows, seeds).map(cut)
+    return patches.apply(tf.data.experimental.assert_cardinality(windows.cardinality()))
 
 
 def _records(path: Any, count: Any, covariates: Any) -> tf.data.Dataset:

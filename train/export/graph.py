@@ -2,15 +2,19 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from prep.core.storage import WRITE_FAULTS
+from train.backend import kernels  # noqa: F401  # Registers layers that `save_model` may store.
 from train.config.covariates import Encoding
+from train.config.run_folder import RunConfig
 from train.export.card import covariate_columns
-from train.model.weights import trained_model
+from train.model.weights import model_of, set_weights, trained_model
 from train.predict.ensemble import Ensemble
 
 _OPSET = 17
@@ -21,8 +25,10 @@ class ExportGraph:
 
     def __init__(self, ensemble: Ensemble) -> None:
         self._models = list(map(trained_model, ensemble.configs, ensemble.weights))
-        channels = len(ensemble.plan.channels)
-        self._signature = [tf.TensorSpec((None, None, None, None, channels), name="image")]
+        shape = tf.TensorShape(None)
+        for model in self._models:  # A user's network may have a fixed size.
+            shape = shape.merge_with(model.inputs[0].shape)
+        self._signature = [tf.TensorSpec(shape, name="image")]
         self._encodings = [config.encoding for config in ensemble.configs]
         self._columns = covariate_columns(ensemble)
         if self._columns:
@@ -67,19 +73,46 @@ class ExportGraph:
 
     def onnx(self) -> bytes:
         """Returns the content of an ONNX file."""
-        import tf2onnx
-
-        # Its warnings concern its own internals. The host program's level is put back.
-        converter_log = logging.getLogger("tf2onnx")
-        level = converter_log.level
-        converter_log.setLevel(logging.ERROR)
-        try:
-            model, _ = tf2onnx.convert.from_function(
-                self._function(), self._signature, opset=_OPSET
-            )
-        finally:
-            converter_log.setLevel(level)
-        return bytes(model.SerializeToString())
+        return _onnx(self._function(), self._signature)
 
     def _function(self) -> Any:
         return tf.function(self._logits, input_signature=self._signature, autograph=False)
+
+
+def window_graph(
+    config: RunConfig, weights: Mapping[str, np.ndarray], window: np.ndarray, row: np.ndarray
+) -> tuple[bytes, np.ndarray]:
+    """Returns a network's ONNX for inputs of exactly those shapes, and Keras's logits for them."""
+    model = model_of(config, "float32")
+    set_weights(model, weights)
+    inputs = {"image": window, "covariates": row} if config.encoding else {"image": window}
+    signature = [tf.TensorSpec(array.shape, name=name) for name, array in inputs.items()]
+
+    @tf.function(input_signature=signature, autograph=False)
+    def logits(*tensors: Any) -> Any:
+        return model(tensors if config.encoding else tensors[0])
+
+    return _onnx(logits, signature), np.asarray(logits(*inputs.values()))
+
+
+def _onnx(function: Any, signature: list[Any]) -> bytes:
+    import tf2onnx
+
+    # Its warnings concern its own internals. The host program's level is put back.
+    converter_log = logging.getLogger("tf2onnx")
+    level = converter_log.level
+    converter_log.setLevel(logging.ERROR)
+    try:
+        model, _ = tf2onnx.convert.from_function(function, signature, opset=_OPSET)
+    finally:
+        converter_log.setLevel(level)
+    # The converter only logs an operation that it cannot translate, and passes it on.
+    if unknown := {node.op_type for node in model.graph.node if not _is_known(node)}:
+        raise ValueError(f"ONNX has no {', '.join(sorted(unknown))}")
+    return bytes(model.SerializeToString())
+
+
+def _is_known(node: Any) -> bool:
+    import onnx
+
+    return onnx.defs.has(node.op_type, node.domain)

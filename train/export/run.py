@@ -3,7 +3,8 @@
 import importlib.util
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import msgspec
 
@@ -15,15 +16,18 @@ from train.backend.startup import is_installed, loaded_backend, require_tensorfl
 from train.config.formats import MODEL_VERSION
 from train.config.run_folder import (
     CONFIG_FILE,
+    ENSEMBLE_FILE,
+    EXPORTED_FOLDER,
+    GRAPH_FILE,
     WEIGHTS_FILE,
     RunConfig,
     write_arrays,
 )
+from train.config.user_code import blamed_on
 from train.export.card import covariate_columns, model_card
+from train.export.own_graph import ONNX_EXTRA, own_graph
 from train.predict.ensemble import (
     CARD_FILE,
-    ENSEMBLE_FILE,
-    EXPORTED_FOLDER,
     Ensemble,
     EnsembleFile,
     model_paths,
@@ -37,11 +41,15 @@ COVARIATES_FILE = "covariates.json"
 # The card is first, so that it never lies beside a part of another model.
 _FILES = CARD_FILE, PLAN_FILE, COVARIATES_FILE, ONNX_FILE
 _FOLDERS = SAVED_MODEL, EXPORTED_FOLDER
-_EXTRA = "ONNX needs the onnx extra: pip install '.[onnx]'"
 
 
 def export_model(
-    model: Path | Sequence[Path], output: Path, *, onnx: bool | None = None, overwrite: bool = False
+    model: Path | Sequence[Path],
+    output: Path,
+    *,
+    onnx: bool | None = None,
+    overwrite: bool = False,
+    trust_code: bool = False,
 ) -> None:
     """Writes a folder that predicts with no TensorFlow or JAX, as `voxshard export` does.
 
@@ -53,6 +61,8 @@ def export_model(
         output: The local folder to write.
         onnx: Whether to write `model.onnx` too. By default it is written if it can be.
         overwrite: Whether to replace files that no export wrote, or that were edited since.
+        trust_code: Whether to import the function that the model names, if its network has layers
+            of its own. Only the SavedModel and `model.onnx` need it.
 
     Returns:
         Nothing. Give `output` to `Segmenter`.
@@ -72,12 +82,16 @@ def export_model(
     storage = Storage()
     has_extra = importlib.util.find_spec("tf2onnx") is not None
     if onnx and not has_extra:
-        raise UsageError(f"{_EXTRA}.")
+        raise UsageError(f"{ONNX_EXTRA}.")
     # Keras keeps one back end for the life of a process.
     has_graph = onnx or (is_installed("tensorflow") and loaded_backend() != "jax")
     ensemble = open_ensemble(storage, models)
     card = model_card(storage, models, ensemble)
     outputs = Outputs(storage, "export", overwrite)
+    has_own = any(config.settings.own for config in ensemble.configs)
+    lacks_code = ensemble.needs_code and not (trust_code or onnx or ensemble.without_graph)
+    if ensemble.needs_code and not lacks_code:
+        _require_code(ensemble, trusted=trust_code)
 
     def path(name: str) -> str:
         return os.path.join(output, name)
@@ -90,15 +104,16 @@ def export_model(
             contents[COVARIATES_FILE] = json_text(listed)
         with writing(path(EXPORTED_FOLDER)):
             _write_predictor(storage, os.path.join(new, EXPORTED_FOLDER), ensemble)
-        if has_graph:
+        if has_graph and not lacks_code:
             require_tensorflow("ONNX", for_keras=True)
             from train.export.graph import ExportGraph
 
-            graph = ExportGraph(ensemble)
-            with writing(path(SAVED_MODEL)):
-                graph.write_saved_model(os.path.join(new, SAVED_MODEL))
-            if has_extra and onnx is not False:
-                contents[ONNX_FILE] = graph.onnx()
+            with _if_it_converts(insist=bool(onnx)) if has_own else nullcontext():
+                graph = ExportGraph(ensemble)
+                with writing(path(SAVED_MODEL)):
+                    graph.write_saved_model(os.path.join(new, SAVED_MODEL))
+                if has_extra and onnx is not False:
+                    contents[ONNX_FILE] = graph.onnx()
         for name, content in contents.items():
             with writing(path(name)):
                 storage.write(os.path.join(new, name), content)
@@ -106,8 +121,13 @@ def export_model(
     logger.info(f"Wrote {', '.join(written[:-1])} and {written[-1]} to {output}.")
     if not has_graph:
         logger.info("Only TensorFlow can write a SavedModel or ONNX. Predicting needs neither.")
+    elif lacks_code:
+        logger.info(
+            "The network has layers of its own, so a SavedModel or model.onnx needs --trust-code. "
+            "Predicting needs neither."
+        )
     elif onnx is None and not has_extra:
-        logger.info(f"{_EXTRA}.")
+        logger.info(f"{ONNX_EXTRA}.")
 
 
 def claim_export(outputs: Outputs, output: str, inputs: Iterable[str]) -> None:
@@ -117,10 +137,34 @@ def claim_export(outputs: Outputs, output: str, inputs: Iterable[str]) -> None:
     outputs.claim(files, inputs, folders=folders)
 
 
+def _require_code(ensemble: Ensemble, *, trusted: bool) -> None:
+    require_tensorflow("exporting a network of your own", for_keras=True)
+    from train.model.probe import require_own_code
+
+    for config in ensemble.configs:
+        require_own_code(config, trusted=trusted)
+
+
+@contextmanager
+def _if_it_converts(*, insist: bool) -> Iterator[None]:
+    """Lets an export go on if a user's network cannot be traced for images of any size."""
+    try:
+        with blamed_on("converting the network for images of any size", apart_from=OSError):
+            yield
+    except UsageError as error:
+        if insist:
+            raise
+        logger.warning(f"{error}\nPredicting with this export does not need that.")
+
+
 def _write_predictor(storage: Storage, folder: str, ensemble: Ensemble) -> None:
     """Writes what `predict` reads, laid out as a cross-validated model is."""
     runs = [f"network_{number}" for number in range(len(ensemble.runs))]
-    for run, config, weights in zip(runs, ensemble.configs, ensemble.weights, strict=True):
+    networks = zip(runs, ensemble.runs, ensemble.configs, ensemble.weights, strict=True)
+    for run, source, config, weights in networks:
+        if config.settings.own:
+            graph = ensemble.graphs.get(source) or own_graph(config, weights)
+            storage.write(os.path.join(folder, run, GRAPH_FILE), graph)
         config = msgspec.structs.replace(config, format_version=MODEL_VERSION)
         storage.write(os.path.join(folder, run, CONFIG_FILE), json_text(config))
         with storage.create(os.path.join(folder, run, WEIGHTS_FILE)) as file:

@@ -1,7 +1,7 @@
 """What training minimises: an `Objective` turns a network and a batch into a loss.
 
-To add a loss, write a function like `dice_cross_entropy` in train/model/loss.py, and name it in
-`objective_of`. Regions, ignored voxels, partly labelled cases and deep supervision are dealt with
+To add a loss, write a function like `focal` in train/model/other_losses.py, and name it there
+and in `LOSSES`. Regions, ignored voxels, partly labelled cases and deep supervision are dealt with
 around it. A term that needs more than the logits and labels of one pass belongs in
 `Objective.__call__`, which may call the network as often as it likes.
 """
@@ -16,7 +16,8 @@ from prep.core.grid import Shape
 from train.augment.batch import Patches
 from train.backend.interface import Backend, Function, Tensor
 from train.config.run_folder import RunConfig
-from train.model.loss import Loss, Membership, dice_cross_entropy, supervised_losses
+from train.model.loss import Loss, Membership, supervised_losses
+from train.model.other_losses import loss_named
 from train.model.shapes import check_output
 from train.model.unet import supervision_strides
 
@@ -70,7 +71,7 @@ def objective_of(config: RunConfig, backend: Backend) -> Objective:
     strides = supervision_strides(settings.network)
     return Objective(
         backend,
-        loss=dice_cross_entropy,
+        loss=loss_named(settings.loss, config.targets.output_weights(settings.class_weights)),
         outputs=len(config.targets.output_names),
         regions=None if regions is None else tuple(map(tuple, regions)),
         batch_dice=settings.batch_dice,

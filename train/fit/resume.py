@@ -10,6 +10,8 @@ from prep.core.storage import Storage
 from prep.outputs import Outputs, page_path
 from train.config.run_folder import (
     CONFIG_FILE,
+    ENSEMBLE_FILE,
+    GRAPH_FILE,
     METRICS_FILE,
     WEIGHTS_FILE,
     RunConfig,
@@ -17,7 +19,7 @@ from train.config.run_folder import (
 )
 from train.config.settings import FREE_ON_RESUME, Requested
 from train.fit.checkpoints import Checkpoints
-from train.predict.ensemble import ENSEMBLE_FILE
+from train.recipe.own import changed_code
 
 
 def has_work(storage: Storage, run: str) -> bool:
@@ -40,7 +42,7 @@ def claim_run(outputs: Outputs, run: str, config_file: str | None = None) -> Non
     config, weights, metrics = (
         os.path.join(run, name) for name in (CONFIG_FILE, WEIGHTS_FILE, METRICS_FILE)
     )
-    paths = [config, weights, metrics, page_path(outputs, run)]
+    paths = [config, weights, metrics, page_path(outputs, run), os.path.join(run, GRAPH_FILE)]
     if not has_work(outputs.storage, run):
         if outputs.storage.is_file(os.path.join(run, ENSEMBLE_FILE)):
             raise UsageError(f"{run} holds a cross-validated model. Use another --output.")
@@ -55,12 +57,13 @@ def claim_run(outputs: Outputs, run: str, config_file: str | None = None) -> Non
 
 def changed_settings(config: RunConfig, requested: Requested) -> list[str]:
     """Describes each setting that keeps the run of `config` from going on."""
-    return [
+    changes = [
         f"{name} was {_text(old)} and is now {_text(new)}"
         for name in Requested.__struct_fields__
         if name not in FREE_ON_RESUME
         and (old := getattr(config.requested, name)) != (new := getattr(requested, name))
     ]
+    return changes or changed_code(config)
 
 
 def earlier_config(

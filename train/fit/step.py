@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -21,7 +20,7 @@ from train.fit.objective import Objective, objective_of
 from train.model.optimiser import Optimiser, State
 from train.model.shapes import check_batch
 from train.model.unet import with_deep_supervision
-from train.model.weights import Blueprint, PureNetwork, blueprint_of, get_weights
+from train.model.weights import Blueprint, PureNetwork, TrainingPasses, blueprint_of, get_weights
 
 
 class Trainer:
@@ -35,7 +34,7 @@ class Trainer:
         settings = config.settings
         self._settings = settings
         self._backend = backend
-        blueprint = blueprint_of(config, settings.precision)
+        blueprint = blueprint_of(config, settings.precision, to_train=True)
         self._programs = _programs(
             backend, blueprint, objective_of(config, backend), settings.optimiser
         )
@@ -106,6 +105,7 @@ class _Programs:
             self.network.shapes,
             with_muon=optimiser == "muon",
             scales_loss=blueprint.precision == "mixed_float16",
+            tracked=self.network.tracked,
         )
         self._gradient = backend.summed_over_devices(
             backend.compile(self._gradient_of, with_matrix_products=True)
@@ -123,17 +123,17 @@ class _Programs:
         image, label, weight = (tuple(part.shape) for part in patches[:3])
         check_batch(image, label, weight, self.unet.inputs[0].shape)
 
-        def scaled_loss(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
+        def scaled_loss(weights: list[Tensor]) -> tuple[Tensor, Any]:
             named = dict(zip(packing.shapes, weights, strict=True))
-
-            def network(image: Tensor, covariates: Tensor) -> list[Tensor]:
-                return keras.tree.flatten(self.network(named, image, covariates))
-
+            network = TrainingPasses(self.network.model, named)
             loss = self._objective(network, patches)
-            return loss * loss_scale, loss
+            loss += network.penalty * (image[0] / self._objective.patches_per_step)
+            return loss * loss_scale, (loss, network.changes)
 
-        loss, gradients = self._backend.gradients(scaled_loss, [*packing.split(vector).values()])
-        return loss, packing.join(dict(zip(packing.shapes, gradients, strict=True)))
+        weights = [*packing.split(vector).values()]
+        (loss, changes), gradients = self._backend.gradients(scaled_loss, weights)
+        named = dict(zip(packing.shapes, gradients, strict=True))
+        return loss, self.optimiser.gradient(named, changes)
 
     def _add_gradient(self, state: State, patches: Any, total: Any) -> tuple[Tensor, Tensor]:
         loss, gradient = self._gradient((state.weights, state.loss_scale), patches)

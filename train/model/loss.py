@@ -26,10 +26,11 @@ Membership = Sequence[Sequence[int]]
 
 
 class VoxelTerms(NamedTuple):
-    """Holds what a loss is made from. The first three are float32, batch × X × Y × Z × outputs."""
+    """Holds what a loss is made from. The first four are float32, batch × X × Y × Z × outputs."""
 
     # 1 where the voxel belongs to the output, else 0.
     target: Tensor
+    logits: Tensor
     probability: Tensor
     # Each output's part of the voxel's cross-entropy.
     entropy: Tensor
@@ -39,6 +40,7 @@ class VoxelTerms(NamedTuple):
     unknown: Tensor | None
     has_background: bool
     batch_dice: bool
+    class_weights: tuple[float, ...] | None = None
 
     def voxel_mean(self, values: Tensor) -> Tensor:
         """Sums `values` over the outputs, and averages them over each sample's counted voxels."""
@@ -57,7 +59,17 @@ class VoxelTerms(NamedTuple):
 
     def foreground_mean(self, scores: Tensor) -> Tensor:
         """Averages batch × outputs `scores` over every output but the background."""
-        return ops.mean(scores[:, 1:] if self.has_background else scores, axis=1)
+        first = 1 if self.has_background else 0
+        if self.class_weights:
+            weights = np.array(self.class_weights[first:], np.float32)
+            return ops.sum(scores[:, first:] * (weights / weights.sum()), axis=1)
+        return ops.mean(scores[:, first:], axis=1)
+
+    def overlap(self, missed: float = 0.5) -> Tensor:
+        """Returns each output's soft Dice, or Tversky's index if misses have another share."""
+        both = self.output_sums(self.probability * self.target)
+        sizes = self.output_sums(2 * (1 - missed) * self.probability + 2 * missed * self.target)
+        return (2 * both + _SMOOTH) / (sizes + _SMOOTH)
 
 
 # Gives one number for each sample.
@@ -66,11 +78,7 @@ Loss = Callable[[VoxelTerms], Tensor]
 
 def dice_cross_entropy(terms: VoxelTerms) -> Tensor:
     """Adds each sample's cross-entropy to one minus its soft Dice."""
-    entropy = terms.voxel_mean(terms.entropy)
-    overlap = terms.output_sums(terms.probability * terms.target)
-    sizes = terms.output_sums(terms.probability + terms.target)
-    dice = (2 * overlap + _SMOOTH) / (sizes + _SMOOTH)
-    return entropy + 1 - terms.foreground_mean(dice)
+    return terms.voxel_mean(terms.entropy) + 1 - terms.foreground_mean(terms.overlap())
 
 
 def sample_losses(
@@ -109,7 +117,9 @@ def sample_losses(
             entropy = ops.where(unknown[:, None, None, None] > target, 0.0, entropy)
     has_background = regions is None
     return loss(
-        VoxelTerms(target, probability, entropy, weight, unknown, has_background, batch_dice)
+        VoxelTerms(
+            target, logits, probability, entropy, weight, unknown, has_background, batch_dice
+        )
     )
 
 

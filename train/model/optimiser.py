@@ -26,6 +26,8 @@ _UPDATE_RMS = 0.2
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.99
 _TINY = 1e-7
+# A running statistic averages over at most this share of the steps so far.
+_RECENT_SHARE = 0.1
 # The loss scale doubles after so many steps without an overflow.
 _STEPS_TO_DOUBLE = 2000
 _LEAST_SCALE, _FIRST_SCALE, _MOST_SCALE = 1.0, 2.0**15, 2.0**24
@@ -44,11 +46,12 @@ class Packing:
 
     def pack(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         """Joins arrays into a vector, on the host."""
-        return np.concatenate([arrays[name].ravel() for name in self.shapes], dtype=np.float32)
+        parts = [arrays[name].ravel() for name in self.shapes]
+        return np.concatenate(parts or [np.zeros(0)], dtype=np.float32)
 
     def unpack(self, vector: np.ndarray) -> dict[str, np.ndarray]:
         """Splits a vector into arrays, on the host."""
-        parts = zip(self.shapes.items(), np.split(vector, self._cuts), strict=True)
+        parts = zip(self.shapes.items(), np.split(vector, self._cuts), strict=False)
         return {name: part.reshape(shape) for (name, shape), part in parts}
 
     def join(self, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -81,28 +84,54 @@ class State(NamedTuple):
 
 
 class Optimiser:
-    """Updates a `State`. `shapes` has the weights in Keras's order, which a checkpoint follows."""
+    """Updates a `State`. `shapes` has the weights in Keras's order, which a checkpoint follows.
+
+    The weights in `tracked` are not learnt, but set by the network itself, as batch normalisation
+    sets its statistics. Each comes with the number of steps that it averages over.
+    """
 
     def __init__(
-        self, shapes: Mapping[str, tuple[int, ...]], *, with_muon: bool, scales_loss: bool
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        *,
+        with_muon: bool,
+        scales_loss: bool,
+        tracked: Mapping[str, float] | None = None,
     ) -> None:
+        tracked = tracked or {}
+        self._tracked = Packing({name: shapes[name] for name in tracked})
+        self._horizons = {name: np.full(shapes[name], tracked[name]) for name in tracked}
+        shapes = {name: shape for name, shape in shapes.items() if name not in tracked}
         self._names = list(shapes)
         self._scales_loss = scales_loss
         kernels = {
             name: shape
             for name, shape in shapes.items()
-            if with_muon and name.endswith("/kernel") and not name.startswith("head")
+            if with_muon
+            and name.endswith("/kernel")
+            and len(shape) > 1
+            and not name.startswith("head")
         }
         undecayed = {name: shape for name, shape in shapes.items() if len(shape) == 1}
         others = {name: shape for name, shape in shapes.items() if name not in kernels}
-        # The vector holds what does not decay, then the rest of Adam's weights, then Muon's.
+        # The vector holds what does not decay, then the rest of Adam's weights, then Muon's, and
+        # last what is tracked.
         self._undecayed = Packing(undecayed).size
         self._adam, self._muon = Packing(undecayed | others), Packing(kernels)
-        self.packing = Packing(undecayed | others | kernels)
+        self._learnt = Packing(undecayed | others | kernels)
+        self.packing = Packing({**self._learnt.shapes, **self._tracked.shapes})
+
+    def gradient(self, gradients: Mapping[str, Tensor], changes: Mapping[str, Tensor]) -> Tensor:
+        """Joins gradients, and the tracked weights' changes, into a vector that may be summed.
+
+        The changes are to be averaged, so a last number counts how many were summed.
+        """
+        vector = self.packing.join({**gradients, **changes})
+        return ops.concatenate([vector, ops.ones(1, "float32")]) if changes else vector
 
     def start(self, weights: Mapping[str, np.ndarray]) -> State:
         """Makes the state before the first step."""
-        means = np.zeros(self.packing.size, np.float32)
+        means = np.zeros(self._learnt.size, np.float32)
         squares = np.zeros(self._adam.size, np.float32)
         numbers = (0, _FIRST_SCALE if self._scales_loss else 1, 0)
         return State(self.packing.pack(weights), means, squares, *map(np.float32, numbers))
@@ -114,7 +143,8 @@ class Optimiser:
         the norm to clip to.
         """
         rate, decay, clip_norm = ops.unstack(settings)
-        gradient = gradient / state.loss_scale
+        learnt = self._learnt.size
+        gradient, changes = gradient[:learnt] / state.loss_scale, gradient[learnt:]
         adam = self._adam.size
         norm = ops.sqrt(ops.sum(ops.square(gradient)))
         gradient = gradient * (clip_norm / ops.maximum(norm, clip_norm))
@@ -126,9 +156,16 @@ class Optimiser:
         if self._muon.shapes:
             nesterov = self._muon.split(_mixed(means[adam:], gradient[adam:], _MOMENTUM))
             direction.append(self._muon.join(directions(nesterov)))
-        kept, decaying = state.weights[: self._undecayed], state.weights[self._undecayed :]
+        kept, decaying = state.weights[: self._undecayed], state.weights[self._undecayed : learnt]
         weights = ops.concatenate([kept, decaying - decaying * (decay * rate)])
         weights = weights - rate * ops.concatenate(direction)
+        if self._horizons:
+            # At first they average over fewer steps, or a short run would end with stale ones.
+            steps = 1 + state.updates * _RECENT_SHARE
+            haste = ops.maximum(1.0, self._tracked.pack(self._horizons) / steps)
+            tracked = state.weights[learnt:] + haste * changes[:-1] / changes[-1]
+            weights = ops.concatenate([weights, tracked])
+            norm = ops.where(ops.all(ops.isfinite(tracked)), norm, np.inf)
         new = state._replace(weights=weights, means=means, squares=squares, updates=updates)
         if self._scales_loss:
             # The scale is not to blame for a loss that is not finite, and then stays.
@@ -138,7 +175,7 @@ class Optimiser:
     def stored(self, state: State) -> dict[str, np.ndarray]:
         """Returns the state as a checkpoint's arrays; see docs/formats.md."""
         state = State(*map(np.asarray, state))
-        kinds = self.packing.unpack(state.means), self._adam.unpack(state.squares)
+        kinds = self._learnt.unpack(state.means), self._adam.unpack(state.squares)
         moments = [kind[name] for kind in kinds for name in self._names if name in kind]
         scaling = (state.steps_at_this_scale, state.loss_scale) if self._scales_loss else None
         slots = OptimiserSlots(state.updates, moments, scaling)
@@ -153,7 +190,7 @@ class Optimiser:
         steps, scale = slots.loss_scaling or (0, 1)
         return State(
             self.packing.pack(stored),
-            self.packing.pack(means),
+            self._learnt.pack(means),
             self._adam.pack(squares),
             *map(np.float32, (slots.updates, scale, steps)),
         )

@@ -1,11 +1,10 @@
 """Opens the runs, cross-validated folders or exports that `--model` names as one model."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -18,26 +17,26 @@ from train.config.covariates import Row, columns_of, covariate_warnings
 from train.config.formats import MODEL_VERSION, export_without_predictor
 from train.config.run_folder import (
     CONFIG_FILE,
+    ENSEMBLE_FILE,
+    EXPORTED_FOLDER,
+    GRAPH_FILE,
     RunConfig,
+    RunNames,
     read_config,
     read_weights,
 )
 from train.config.targets import Targets
 from train.predict.clean_up import CleanUpRule, rules_of
 
-ENSEMBLE_FILE = "ensemble.json"
-# In an export: a folder with such a file, and its runs.
-EXPORTED_FOLDER = "predictor"
 CARD_FILE = "model-card.md"
 BEFORE_CLEAN_UP_FILE = "validation/metrics-before-clean-up.json"
-_FolderName = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\Z")]
 
 
 class EnsembleFile(StrictStruct, frozen=True):
     """Describes `ensemble.json`. `runs` are folders beside it; `clean_up` is by label value."""
 
     format_version: int
-    runs: Annotated[tuple[_FolderName, ...], msgspec.Meta(min_length=1)]
+    runs: RunNames
     clean_up: dict[int, CleanUpRule]
 
 
@@ -51,6 +50,8 @@ class Ensemble:
     clean_up: dict[int, CleanUpRule]
     # Whether every model that was named is an export.
     is_export: bool = False
+    # By run: the ONNX of a user's own network, if it has one.
+    graphs: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def plan(self) -> Plan:
@@ -59,6 +60,18 @@ class Ensemble:
     @property
     def targets(self) -> Targets:
         return self.configs[0].targets
+
+    @property
+    def needs_code(self) -> bool:
+        """Tells whether Keras can build a network only with the user's code."""
+        networks = (config.settings.own for config in self.configs)
+        return any(own and not own.description for own in networks)
+
+    @property
+    def without_graph(self) -> list[str]:
+        """Lists the runs that have a user's network and not its ONNX."""
+        pairs = zip(self.runs, self.configs, strict=True)
+        return [run for run, config in pairs if config.settings.own and run not in self.graphs]
 
     def covariate_warnings(self, row: Row) -> list[Finding]:
         """Warns of unusual covariates. Raises `BadCase` for text where a number is needed."""
@@ -72,12 +85,19 @@ class Ensemble:
         for weights in self.weights:
             for name in sorted(weights):
                 digest.update(weights[name].tobytes())
+        for graph in self.graphs.values():
+            digest.update(graph)
         return digest.hexdigest()
 
 
 def model_paths(model: Path | Sequence[Path]) -> list[str]:
     """Returns one path, or several, as a list."""
-    paths = [model] if isinstance(model, str | os.PathLike) else model
+    paths = list(model) if isinstance(model, Iterable) and not isinstance(model, str) else [model]
+    if any(hasattr(path, "trainable_weights") for path in paths):
+        raise UsageError(
+            "a Keras model does not say how to preprocess a scan. Make it a model folder with "
+            "voxshard.save_model(model, data, folder), and give that folder."
+        )
     return [os.fspath(path) for path in paths]
 
 
@@ -116,7 +136,13 @@ def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = T
             f"{models[0]} cleans up {first_few(unknown)}, which is no label. Undo that edit."
         )
     weights = tuple(read_weights(storage, run) for run in runs)
-    return Ensemble(tuple(runs), tuple(configs), weights, rules[0], set(folders).isdisjoint(models))
+    graphs = {
+        run: storage.read(path)
+        for run, config in zip(runs, configs, strict=True)
+        if config.settings.own and storage.is_file(path := os.path.join(run, GRAPH_FILE))
+    }
+    is_export = set(folders).isdisjoint(models)
+    return Ensemble(tuple(runs), tuple(configs), weights, rules[0], is_export, graphs)
 
 
 def _folder_of(storage: Storage, model: str) -> str:

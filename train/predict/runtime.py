@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prep.core.findings import counted
+from prep.core.findings import UsageError, counted
 from train.backend.cards import find_cards, warn_of_unusable_card
 from train.backend.interface import Backend
 from train.backend.on_openvino import Compiled, find_runtime
@@ -18,7 +18,7 @@ from train.backend.startup import (
     is_installed,
     start_backend,
 )
-from train.config.run_folder import RunConfig
+from train.config.run_folder import GRAPH_FILE, RunConfig
 from train.predict.clean_up import CleanUpRule
 from train.predict.ensemble import Ensemble
 from train.predict.predictor import Predictor
@@ -38,20 +38,29 @@ class RunOptions:
     whole_scan: bool = False
     # For OpenVINO; all cores by default.
     threads: int | None = None
+    # Whether a user's network may be built by the function that its model names.
+    trust_code: bool = False
 
     def uses_openvino(self, ensemble: Ensemble) -> bool:
         """Tells whether OpenVINO runs that model, and not TensorFlow or JAX."""
         if self.backend:
             return self.backend == OPENVINO
-        return ensemble.is_export or not any(map(is_installed, BACKENDS))
+        if ensemble.is_export or not any(map(is_installed, BACKENDS)):
+            return True
+        return ensemble.needs_code and not self.trust_code and not ensemble.without_graph
 
 
 def load_predictor(ensemble: Ensemble, options: RunOptions) -> Predictor:
     """Loads the ensemble's networks, with no change to the process."""
     configs = ensemble.configs
     if not options.uses_openvino(ensemble):
+        backend = find_backend()
+        from train.model.probe import require_own_code
+
+        for config in configs:
+            require_own_code(config, trusted=options.trust_code)
         return predictor_on(
-            find_backend(),
+            backend,
             configs,
             ensemble.weights,
             mirror=options.mirror,
@@ -59,11 +68,16 @@ def load_predictor(ensemble: Ensemble, options: RunOptions) -> Predictor:
             whole_scan=options.whole_scan,
             rules=ensemble.clean_up,
         )
+    if lacking := ensemble.without_graph:
+        raise UsageError(
+            f"{lacking[0]} has a network of your own and no {GRAPH_FILE}, so OpenVINO cannot run "
+            "it. Run voxshard export on the training's output, and give that export."
+        )
     runtime = find_runtime(options.threads)
     variant = {"mirror": options.mirror, "before_head": head_comes_last(configs)}
     networks = [
-        Compiled(config, weights, runtime, options.precision, **variant)
-        for config, weights in zip(configs, ensemble.weights, strict=True)
+        Compiled(config, weights, runtime, options.precision, ensemble.graphs.get(run), **variant)
+        for run, config, weights in zip(ensemble.runs, configs, ensemble.weights, strict=True)
     ]
     return Predictor(networks, whole_scan=options.whole_scan, rules=ensemble.clean_up)
 
@@ -99,9 +113,10 @@ def start_predictor(ensemble: Ensemble, options: RunOptions) -> Predictor:
         device = f"{runtime.description}, with OpenVINO"
         precision = runtime.precision(options.precision)
         if runtime.device == "CPU" and not options.backend and (cards := find_cards().listed):
+            trust = ", with --trust-code" if ensemble.needs_code else ""
             logger.warning(
                 f"OpenVINO cannot use the {cards[0].name}. With the gpu or jax-cuda extra, "
-                "--backend tensorflow or jax does."
+                f"--backend tensorflow or jax does{trust}."
             )
     else:
         from train.backend.cache import keep_compiled_programs

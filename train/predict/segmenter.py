@@ -40,6 +40,8 @@ class Segmenter:
         clean_up: Whether to remove the stray components that the model's rules name.
         precision: "auto", "float32", "mixed_float16" or "mixed_bfloat16".
         whole_scan: Whether to predict everywhere, and not only where a coarse view finds something.
+        trust_code: Whether to import the function that the model names, if its network has layers
+            of its own. Keras then runs it in place of OpenVINO, and so can use a GPU.
 
     Raises:
         UsageError: The model cannot be read, or the models cannot be combined.
@@ -61,11 +63,12 @@ class Segmenter:
         clean_up: bool = True,
         precision: str = "auto",
         whole_scan: bool = False,
+        trust_code: bool = False,
     ) -> None:
         if precision not in PRECISIONS:
             raise UsageError(f"precision is {precision!r}. Use one of {', '.join(PRECISIONS)}.")
         self.ensemble = open_ensemble(Storage(), model_paths(model), clean_up=clean_up)
-        options = RunOptions(None, mirror, clean_up, precision, whole_scan)
+        options = RunOptions(None, mirror, clean_up, precision, whole_scan, trust_code=trust_code)
         with explained_if_out_of_memory(LOWER_FOR_PREDICTION):
             predictor = load_predictor(self.ensemble, options)
         self._predictor: Callable[[], Predictor] = lambda: predictor

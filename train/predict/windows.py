@@ -101,6 +101,8 @@ def window_for(shape: Sequence[int], config: RunConfig) -> Shape:
     There is only one larger size, as each size is a program to compile.
     """
     patch = np.array(config.settings.patch)
+    if config.settings.own:  # Its ONNX graph has one size.
+        return config.settings.patch
     stride = total_stride(config.settings.network)
     larger = (patch * (1 + config.settings.window_growth) // stride * stride).astype(int)
     window = np.maximum(larger, patch)

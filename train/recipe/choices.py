@@ -18,6 +18,7 @@ from train.config.run_folder import RunConfig
 from train.config.settings import (
     AUGMENTATIONS,
     USUAL_FOREGROUND_SHARE,
+    USUAL_LOSS,
     Requested,
     Settled,
     Strength,
@@ -27,6 +28,7 @@ from train.config.targets import Targets, targets_of
 from train.data.pool import default_pool_mb
 from train.recipe.anatomy import Anatomy
 from train.recipe.notes import Chooser, size_notes
+from train.recipe.own import own_choices, own_network_for
 from train.recipe.sizes import BudgetChoice, SizePlanner, SizeSearch, usual_limits
 from train.recipe.views import ViewPlanner
 
@@ -67,6 +69,7 @@ class Proposal(NamedTuple):
 
 class Recipe:
     """Settles a run's settings. `cases` is the number to train on, and `init` the run to fine-tune.
+    `covariates` is the width of the second input.
 
     Under a time budget, the choice depends on how long a real step takes. So the caller times the
     step of each proposal that needs it, reports back, and asks for the next.
@@ -81,8 +84,16 @@ class Recipe:
         *,
         cases: int,
         anatomy: Anatomy | None = None,
+        covariates: int = 0,
     ) -> None:
-        outputs = len(targets_of(plan, requested.ignore_label, requested.regions).output_names)
+        targets = targets_of(plan, requested.ignore_label, requested.regions)
+        outputs = len(targets.output_names)
+        own = own_network_for(requested, plan, init, covariates)
+        self._own_choices = own_choices(requested, targets, own)
+        if own:  # Only the U-Net has these.
+            requested = msgspec.structs.replace(
+                requested, deep_supervision=False, stretch=(), window_growth=0.0
+            )
         self._pool_mb = requested.pool_mb or default_pool_mb(on_cpu=not device.is_gpu)
         data_bytes = cases * record_bytes(plan.cohort.median_shape, len(plan.channels))
         memory_bytes = device.memory_bytes
@@ -92,7 +103,7 @@ class Recipe:
             if isinstance(spacing, tuple):
                 _require_room_for(spacing, plan)
         views = ViewPlanner(plan, anatomy)
-        planner = SizePlanner(requested, views, device, memory_bytes, outputs, init)
+        planner = SizePlanner(requested, views, device, memory_bytes, outputs, init, own)
         self._search = SizeSearch(planner, cases)
 
     def propose(self, spent_seconds: float = 0.0) -> Proposal:
@@ -106,6 +117,7 @@ class Recipe:
             budget = search.best(spent_seconds)
         self._proposed = budget.size
         settings, notes = _settled(budget, search.cases, self._pool_mb)
+        settings = msgspec.structs.replace(settings, **self._own_choices)
         return Proposal(settings, notes, needs_timing=not (steps or search.is_timed(budget.size)))
 
     def record_time(self, step_seconds: float, trial_seconds: float) -> None:
@@ -192,7 +204,7 @@ def _settled(budget: BudgetChoice, cases: int, pool_mb: int) -> tuple[Settled, l
         "deep_supervision",
         not network.light,
         "in a light network it costs time and gains nothing" if network.light else "as in nnU-Net",
-        lambda on: "on" if on else "off",
+        lambda on: "" if planner.own else "on" if on else "off",
     )
     _choose_from_masks(choose, planner.views.anatomy, plan, targets, init)
     mirror_axes = choose(
@@ -201,6 +213,8 @@ def _settled(budget: BudgetChoice, cases: int, pool_mb: int) -> tuple[Settled, l
         lambda axes: ", ".join("xyz"[axis] for axis in sorted(set(axes))) or "none",
     )
     choose("batch_dice", *_batch_dice(budget), lambda on: "on" if on else "off")
+    if requested.loss != USUAL_LOSS:
+        choose("loss", requested.loss, "")
     choose("window_growth", _WINDOW_GROWTH, "", lambda _: "")
     choices: dict[str, Any] = choose.chosen | {
         "spacing": size.spacing_mm,

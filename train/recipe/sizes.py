@@ -14,8 +14,9 @@ from prep.core.grid import Shape, Spacing, as_shape
 from prep.core.plan import Network, Plan
 from train.backend.interface import Device
 from train.backend.memory import LOWER_FOR_TRAINING
+from train.config.fine_tuning import require_same_network
 from train.config.run_folder import RunConfig
-from train.config.settings import Requested
+from train.config.settings import OwnNetwork, Requested
 from train.recipe.cost import step_bytes, step_work, usual_work_per_second
 from train.recipe.views import ViewPlanner
 
@@ -97,10 +98,15 @@ class SizePlanner:
     memory_bytes: int
     outputs: int
     init: RunConfig | None
+    own: OwnNetwork | None = None
 
     @property
     def plan(self) -> Plan:
         return self.views.plan
+
+    @property
+    def _has_fixed_size(self) -> bool:
+        return bool(self.own and any(self.own.size))
 
     def size(self, limits: SizeLimits) -> Size:
         """Returns the largest size within the limits and the device's memory."""
@@ -130,7 +136,7 @@ class SizePlanner:
         while self._bytes(size) > _USABLE_MEMORY * self.memory_bytes:
             if not requested.batch_size and batch_size > max(2, replicas):
                 batch_size -= replicas
-            elif not requested.patch and math.prod(patch) > 16**3:
+            elif not (requested.patch or self._has_fixed_size) and math.prod(patch) > 16**3:
                 patch = shrink_patch(patch, spacing, int(0.8 * math.prod(patch)))
             else:
                 break
@@ -170,11 +176,23 @@ class SizePlanner:
         if init and init.plan.spacing_mm == plan.spacing_mm:
             return init.scale.spacing_mm
         # A patch or a network that the user gives counts in the plan's voxels.
-        if requested.patch or requested.network or limits.as_planned:
+        if requested.patch or requested.network or self._has_fixed_size or limits.as_planned:
             return plan.spacing_mm
         return self.views.spacing(voxels)
 
     def _patch(self, spacing: Spacing, voxels: float, *, on_region: bool) -> Shape:
+        wanted = self._wanted_patch(spacing, voxels, on_region=on_region)
+        if not self.own:
+            return wanted
+        patch = as_shape([fixed or side for fixed, side in zip(self.own.size, wanted, strict=True)])
+        if self.requested.patch not in (None, patch):
+            raise UsageError(
+                f"--patch is {sizes_text(wanted)}, but the input of {self.own.function} makes it "
+                f"{sizes_text(patch)}. Leave out --patch, or give keras.Input None for each size."
+            )
+        return patch
+
+    def _wanted_patch(self, spacing: Spacing, voxels: float, *, on_region: bool) -> Shape:
         requested, plan = self.requested, self.plan
         if requested.patch:
             return requested.patch
@@ -186,9 +204,9 @@ class SizePlanner:
         else:
             patch = shrink_patch(plan.suggested.patch, spacing, int(voxels))
         fixed = self.init.settings.network if self.init else requested.network
-        if fixed:
+        if strides := self.own.multiple if self.own else fixed and total_stride(fixed):
             # Padding would be wasted work, and a last stage of one voxel normalises to nothing.
-            stride = np.array(total_stride(fixed))
+            stride = np.array(strides)
             whole = np.maximum(2, patch // stride) * stride
             patch = as_shape(whole if is_free else np.minimum(whole, plan.suggested.patch))
         return patch
@@ -200,7 +218,7 @@ class SizePlanner:
 
     def _network(self, limits: SizeLimits, patch: Shape, spacing: Spacing) -> Network:
         requested = self.requested
-        inherited = self.init.settings.network if self.init else None
+        inherited = self.init.settings.network if self.init and not self.own else None
         fixed = inherited or requested.network
         network = fixed or self._designed_network(limits, patch, spacing)
         if fixed and requested.dimensions == (3 if is_2d(fixed) else 2):
@@ -212,11 +230,8 @@ class SizePlanner:
             light=light and len(network.strides) > 1,
             residual=network.residual if requested.residual is None else requested.residual,
         )
-        if inherited and not inherited == network == (requested.network or network):
-            raise UsageError(
-                f"--init fixes the network, with {inherited.filters} filters. Leave out "
-                "--filters, --architecture, --residual and network."
-            )
+        if self.init and not self.own:
+            require_same_network(requested, self.init.settings)
         return network
 
     def _designed_network(self, limits: SizeLimits, patch: Shape, spacing: Spacing) -> Network:
