@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # For editors, which do not run `__getattr__`.
         export_model,
         load_dataset,
         load_model,
+        save_model,
         stack_samples,
         train_on,
     )

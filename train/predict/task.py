@@ -217,7 +217,13 @@ def require_room(blended: float, probabilities: int) -> None:
 
 
 def _filters(configs: Sequence[RunConfig]) -> int:
-    return sum(config.settings.network.widths[0] for config in configs)
+    """Counts the features before the heads. A user's network shows only its logits."""
+    return sum(
+        len(config.targets.output_names)
+        if config.settings.own
+        else config.settings.network.widths[0]
+        for config in configs
+    )
 
 
 def _finite_answer(
