@@ -20,11 +20,14 @@ _TRAINING, _TESTS, _NEW = range(30), range(30, 35), range(35, 41)
 _BROKEN, _UNUSUAL = 7, 38
 
 
-def write_series(folder: Path, patient: int, voxels: np.ndarray, grid: Grid) -> None:
-    """Writes voxels as CT slices. The grid must be in DICOM's own axis order."""
+def write_series(
+    folder: Path, patient: int, voxels: np.ndarray, grid: Grid, modality: str = "CT"
+) -> None:
+    """Writes voxels as CT or MR slices. The grid must be in DICOM's own axis order."""
     affine = LPS_TO_RAS @ grid.affine
     data = Dataset()
-    data.SOPClassUID, data.Modality, data.SeriesNumber = uid.CTImageStorage, "CT", 2
+    data.SOPClassUID = uid.CTImageStorage if modality == "CT" else uid.MRImageStorage
+    data.Modality, data.SeriesNumber = modality, 2
     data.PatientName, data.PatientID = f"Phantom^{patient}", f"MADE-UP-{patient}"
     data.StudyDate, data.StudyTime, data.StudyID = "20240101", "120000", "1"
     for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID"):
@@ -42,13 +45,24 @@ def write_series(folder: Path, patient: int, voxels: np.ndarray, grid: Grid) -> 
         data.save_as(folder / f"IM{z:04}", enforce_file_format=True)
 
 
-def write_patient(folder: Path, patient: int) -> None:
-    """Writes a patient's series and, unless the scan is new, its RTSTRUCT."""
-    image, mask = make_scan(patient)
+def write_as_mri(path: str, folder: str) -> None:
+    """Writes a NIfTI scan that lies along the body's axes as the series that an RTSTRUCT needs."""
+    image = _in_dicom_order(nibabel.Nifti1Image.from_filename(path))
+    voxels = image.get_fdata()
+    voxels = np.rint(voxels * 4095 / voxels.max()).astype(np.int16)
+    write_series(Path(folder), 0, voxels, Grid(voxels.shape, image.affine), "MR")
+
+
+def _in_dicom_order(image: nibabel.Nifti1Image) -> nibabel.Nifti1Image:
     to_lps = nibabel.orientations.ornt_transform(
         nibabel.io_orientation(image.affine), nibabel.orientations.axcodes2ornt("LPS")
     )
-    image, mask = image.as_reoriented(to_lps), mask.as_reoriented(to_lps)
+    return image.as_reoriented(to_lps)
+
+
+def write_patient(folder: Path, patient: int) -> None:
+    """Writes a patient's series and, unless the scan is new, its RTSTRUCT."""
+    image, mask = map(_in_dicom_order, make_scan(patient))
     voxels, values = np.asarray(image.dataobj), np.asarray(mask.dataobj)
     if patient == _UNUSUAL:
         voxels = voxels - np.int16(70) * (values == 1)

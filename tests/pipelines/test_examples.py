@@ -1,7 +1,12 @@
 import importlib
+import os
 import re
+import runpy
+import sys
 import threading
+from pathlib import Path
 
+import pydicom
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
@@ -49,3 +54,17 @@ def test_one_export_serves_volumes_of_two_sizes(example):
     served = dict(re.findall(r"Served \((.+)\): Dice (\S+)", example("any_size")))
     assert list(served) == ["1, 23, 17, 15", "3, 14, 19, 21"]
     assert min(map(float, served.values())) > 0.8
+
+
+def test_thirty_lines_take_an_own_network_to_an_rtstruct(real_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("imagesTr", "labelsTr"):
+        Path("source", folder).mkdir(parents=True)
+        for path in sorted((real_data / "Task04_Hippocampus" / folder).glob("h*"))[:20]:
+            os.symlink(path, Path("source", folder, path.name))
+    monkeypatch.setattr(sys, "argv", ["", "source", "--steps=150"])
+    script = runpy.run_module("pipelines.examples.own_network", run_name="__main__")
+    assert len(Path(script["__file__"]).read_text().splitlines()) <= 30
+    assert read_json("own/test/metrics.json")["mean_dice"] > 0.7
+    structures = pydicom.dcmread(next(Path("rt").glob("*.rtstruct.dcm")))
+    assert [len(roi.ContourSequence) > 3 for roi in structures.ROIContourSequence] == [True] * 2

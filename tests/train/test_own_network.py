@@ -22,6 +22,7 @@ from prep.core.storage import Storage
 from tests.helpers import add_case, convert, read_json, volumes
 from tests.train import own_code
 from tests.train.runs import assert_same_weights, configured, run_train, trained, weights
+from train.backend.kernels import MatmulConv3DTranspose, PlanewiseConv3D, PlanewiseConv3DTranspose
 from train.backend.startup import find_backend
 from train.config import user_code
 from train.config.run_folder import read_config
@@ -30,8 +31,11 @@ from train.config.user_code import allow, function_named
 from train.fit.step import Trainer
 from train.model.description import described, description_of
 from train.model.optimiser import Optimiser
-from train.model.own import called
+from train.model.own import called, with_layer_types
 from train.model.probe import examine_network
+from train.model.unet import LayerTypes
+from train.model.weights import TrainingPasses, get_weights
+from train.predict.runtime import RunOptions, load_predictor
 
 SMALL = "--patch", "13,11,10", "--augmentation", "none", "--learning-rate", 0.03
 WITH_NO_FRAMEWORK = """
@@ -173,9 +177,23 @@ def test_statistics_move_frozen_weights_stay_and_dropout_is_repeatable(data):
     assert_same_weights(trainer.weights(), repeated.weights())
 
 
-def test_dropout_differs_from_step_to_step():
-    from train.model.weights import TrainingPasses, get_weights
+@pytest.mark.parametrize("expansion", [MatmulConv3DTranspose, PlanewiseConv3DTranspose])
+def test_faster_convolutions_stand_in_only_where_they_compute_the_same(expansion):
+    options = {"bias_initializer": "ones", "activation": "tanh"}
+    model = stack(
+        layers.Conv3D(2, (2, 3, 3), 2, "same", **options),
+        layers.Conv3DTranspose(2, (2, 1, 3), (2, 1, 3), **options),
+        layers.Conv3D(2, 2),
+        layers.Conv3DTranspose(2, 3, 2),
+    )(1, 2)
+    image = np.random.default_rng(0).normal(size=(2, 7, 6, 5, 1))
+    expected = model(image)
+    with_layer_types(model, LayerTypes(PlanewiseConv3D, expansion))
+    assert list(map(type, model.layers[:3])) == [PlanewiseConv3D, expansion, layers.Conv3D]
+    np.testing.assert_allclose(model(image), expected, atol=1e-5)
 
+
+def test_dropout_differs_from_step_to_step():
     model = stack(layers.Conv3D(1, 1), layers.Dropout(0.5))(1, 1)
     image, none = np.ones((1, 4, 4, 4, 1), "f4"), np.zeros((1, 0))
     masks = [
@@ -283,9 +301,7 @@ def test_a_run_on_jax_is_exported_by_tensorflow(data, new_process):
     assert read_json("run/validation/metrics.json")["mean_dice"] > 0.8
     assert run_train(data, "run", *flags) == 0  # Its code answers alike on both back ends.
     with pytest.raises(UsageError, match="Run voxshard export"):
-        train.predict.runtime.load_predictor(
-            train.Segmenter("run").ensemble, train.predict.runtime.RunOptions("openvino")
-        )
+        load_predictor(train.Segmenter("run").ensemble, RunOptions("openvino"))
     train.export_model("run", "export", onnx=False)
     run, export = (
         train.Segmenter(m, precision="float32")(scan_of(data)) for m in ("run", "export")

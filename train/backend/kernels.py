@@ -23,7 +23,7 @@ KEPT_PROGRAMS = 8
 
 @lru_cache(KEPT_PROGRAMS)
 def tuned_unet(backend: Backend, blueprint: Blueprint) -> keras.Model:
-    """Builds the U-Net from the back end's fastest layers, for static shapes only."""
+    """Builds the network from the back end's fastest layers, for static shapes only."""
     fused = partial(_FusedNormActivation, fused_norm_activate(backend))
     return blueprint.build(backend.layer_types()._replace(normalisation=fused))
 
@@ -32,7 +32,7 @@ def tuned_unet(backend: Backend, blueprint: Blueprint) -> keras.Model:
 class MatmulConv3DTranspose(keras.layers.Conv3DTranspose):
     """Computes a transposed convolution as a matrix product.
 
-    The kernel must be as large as the stride, with no bias, so that each coarse voxel fills its own
+    The kernel must be as large as the stride, so that each coarse voxel fills its own
     block of fine ones. XLA would instead convolve an input that it has spread out with zeros.
     """
 
@@ -43,7 +43,10 @@ class MatmulConv3DTranspose(keras.layers.Conv3DTranspose):
         blocks = ops.matmul(ops.reshape(x, (-1, channels)), matrix)
         blocks = ops.reshape(blocks, (-1, ny, nz, sx, sy, sz * filters))
         fine = ops.transpose(blocks, (0, 3, 1, 4, 2, 5))
-        return ops.reshape(fine, (-1, nx * sx, ny * sy, nz * sz, filters))
+        return self._finished(ops.reshape(fine, (-1, nx * sx, ny * sy, nz * sz, filters)))
+
+    def _finished(self, x: Tensor) -> Tensor:
+        return self.activation(x + self.bias if self.use_bias else x)
 
 
 @keras.saving.register_keras_serializable("voxshard")
@@ -68,7 +71,7 @@ class PlanewiseConv3DTranspose(MatmulConv3DTranspose):
     def call(self, x: Tensor) -> Tensor:
         if keras.backend.backend() == "jax":
             return super().call(x)
-        return _expand_on_tensorflow(x, self.kernel, self.strides)
+        return self._finished(_expand_on_tensorflow(x, self.kernel, self.strides))
 
 
 def _convolve_on_jax(x: Tensor, kernel: Tensor, strides: Sequence[int]) -> Tensor:

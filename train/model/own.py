@@ -13,6 +13,7 @@ from train.config.settings import OwnNetwork
 from train.config.user_code import blamed_on, function_named
 from train.model.description import described
 from train.model.layers import Condition, CropLike, PadToMultiple
+from train.model.unet import LayerTypes
 from train.model.wiring import CONDITION
 
 # The name of the model that holds a user's network.
@@ -68,6 +69,22 @@ def own_model(
         x = inner(x)
     logits = CropLike(name="logits", dtype="float32")(keras.tree.flatten(x)[0], image)
     return keras.Model((image, row) if covariates else image, logits, name=FITTED)
+
+
+def with_layer_types(model: keras.Model, layer_types: LayerTypes) -> keras.Model:
+    """Gives a model's convolutions the back end's faster classes, where those compute the same."""
+    for layer in layers_of(model):
+        kind = type(layer)
+        if kind not in (keras.layers.Conv3D, keras.layers.Conv3DTranspose):
+            continue
+        if layer.data_format != "channels_last" or set(layer.dilation_rate) != {1}:
+            continue
+        if kind is keras.layers.Conv3D:
+            if layer.padding == "same" and layer.groups == 1:
+                layer.__class__ = layer_types.convolution
+        elif layer.kernel_size == layer.strides and layer.output_padding is None:
+            layer.__class__ = layer_types.expansion
+    return model
 
 
 def own_variables(inner: keras.Model) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from prep.core.resample import coarse_axis
 from train.config.covariates import width_of
 from train.config.fine_tuning import parent_outputs
 from train.config.run_folder import RunConfig, check_weights
-from train.config.settings import OwnNetwork, Stretch
+from train.config.settings import SAVED_NETWORK, OwnNetwork, Stretch
 from train.model.layers import Resample, Tensor
-from train.model.own import FITTED, layers_of, own_model, own_variables
+from train.model.own import FITTED, layers_of, own_model, own_variables, with_layer_types
 from train.model.unet import PLAIN_LAYERS, LayerTypes, inputs_of, unet
 from train.model.wiring import CONDITION, image_layers
 
@@ -39,7 +39,9 @@ class Blueprint(NamedTuple):
         """Builds the network with its first weights."""
         shared = self.channels, self.outputs, self.precision, self.seed, self.covariates
         if self.own:
-            return own_model(self.own, self.function, *shared)
+            model = own_model(self.own, self.function, *shared)
+            is_lent = self.function == SAVED_NETWORK
+            return model if is_lent else with_layer_types(model, layer_types)
         return unet(self.network, *shared, self.stretch, layer_types)
 
 
