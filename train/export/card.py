@@ -4,19 +4,30 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from prep.core.findings import counted, sizes_text
+from prep.core.findings import UsageError, counted, sizes_text
 from prep.core.plan import RAS, Axes, Channel
 from prep.core.storage import Storage, read_json
+from prep.core.version import release
 from train.config.covariates import columns_of
 from train.config.run_folder import METRICS_FILE, RunConfig
+from train.export.methods import is_saved, labelled_cases, methods
 from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, Ensemble
-from train.score.dice import Scores, dice_text
+from train.score.dice import Mean, Scores, Summary, dice_text, interval_text
 
 _NORMALISATIONS = {
     "zscore": "subtract the scan's mean, and divide by its standard deviation",
     "zscore_nonzero": "standardise within the scan's non-zero region, holes filled; 0 outside",
     "none": "leave it as it is",
 }
+_UNRECORDED = "not recorded"
+
+
+class _TestScores(Summary, frozen=True):
+    """What the card reads of the metrics.json that `test` writes."""
+
+    overall: Mean
+    # The digests of the models that were scored.
+    models: tuple[str, ...] = ()
 
 
 def covariate_columns(ensemble: Ensemble) -> dict[str, list[str] | None]:
@@ -31,21 +42,28 @@ def covariate_columns(ensemble: Ensemble) -> dict[str, list[str] | None]:
     return {name: None if is_number else categories(name) for name, is_number in columns}
 
 
-def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> bytes:
-    """Returns the card as Markdown. `models` are the folders that hold the scores."""
+def model_card(
+    storage: Storage, models: Sequence[str], ensemble: Ensemble, tested: str | None = None
+) -> bytes:
+    """Returns the card as Markdown. `models` hold the held-out scores, and `tested` the test's."""
     plan, targets, cohort = ensemble.plan, ensemble.targets, ensemble.plan.cohort
     patches = " or ".join(
         dict.fromkeys(sizes_text(config.planned_patch) for config in ensemble.configs)
     )
     mirrored = set.intersection(*(set(config.useful_mirror_axes) for config in ensemble.configs))
     networks = len(ensemble.runs)
-    kind = "A 3D U-Net" if networks == 1 else f"The mean logits of {networks} 3D U-Nets"
+    kind = "A network" if networks == 1 else f"The mean logits of {networks} networks"
+    has_own = any(config.settings.own for config in ensemble.configs)
+    sizes = "of any size that the user's network takes" if has_own else "of any size"
     lines = [
         "# Model card\n",
-        f"{kind} for segmentation, trained with voxshard.",
+        f"{kind} for segmentation, made with voxshard.",
         "**It is research software and no medical device.**\n",
+        *_origin(ensemble),
+        "## Methods\n",
+        f"{_text(methods(ensemble))}\n",
         "## Predicting\n",
-        "`python -m train predict --model THIS_FOLDER --input SCANS --output MASKS` does all that",
+        "`voxshard predict --model THIS_FOLDER --input SCANS --output MASKS` does all that",
         "is described below. The sections on input and output are for programs that call",
         "`saved_model` or `model.onnx` themselves.\n",
         "## Data\n",
@@ -53,7 +71,7 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
         f"{sizes_text(cohort.finest_spacing_mm)} to {sizes_text(cohort.coarsest_spacing_mm)} mm.",
         f"Their median shape, once preprocessed, is {sizes_text(cohort.median_shape)}.\n",
         "## Input\n",
-        f"`image` is float32, batch × X × Y × Z × {len(plan.channels)}, of any size.",
+        f"`image` is float32, batch × X × Y × Z × {len(plan.channels)}, {sizes}.",
         "The model does no preprocessing, so first:\n",
         f"1. {_turning(plan.axes or Axes())}",
         "2. Crop to the box in which any channel is non-zero.",
@@ -81,13 +99,14 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
             )
         ),
         "\n## Scores\n",
+        *_test_scores(storage, tested, ensemble),
         "Mean Dice on held-out cases, each on its own grid and predicted by one network alone.\n",
         *_scores(storage, models),
         *_shifts(ensemble.configs[0]),
         "## Limits\n",
-        f"- It learnt from patches of {patches} and normalises over whatever it is given, so other",
-        "  sizes give other values. The scores come from windows of that size, overlapping by",
-        "  half, with Gaussian weights.",
+        f"- The scores come from windows of {patches}, overlapping by half, with Gaussian weights.",
+        "  A network that normalises over whatever it is given, as voxshard's U-Net does, gives",
+        "  other values at other sizes.",
         *(
             [f"- Copies mirrored on {', '.join('xyz'[a] for a in sorted(mirrored))} were averaged."]
             if mirrored
@@ -105,10 +124,26 @@ def model_card(storage: Storage, models: Sequence[str], ensemble: Ensemble) -> b
         "  at most simulated, and no other hospital's patients were tested.",
         "- Not part of the SavedModel or ONNX: bringing a scan with unusual intensity levels or",
         "  outliers back to those of the training scans.",
-        "- Unlike `python -m train predict`, those two check no input: a wrong orientation,",
+        "- Unlike `voxshard predict`, those two check no input: a wrong orientation,",
         "  spacing or order of channels gives a plausible, wrong mask.\n",
     ]
     return "\n".join(lines).encode()
+
+
+def _origin(ensemble: Ensemble) -> Iterator[str]:
+    """Says which model this is, and what each of its networks came from."""
+    yield f"Its id is `{ensemble.digest[:12]}`, which its DICOM results carry too.\n"
+    yield "| Network | Trained with | Labelled cases | Started from |\n|---|---|---|---|"
+    for number, config in enumerate(ensemble.configs, 1):
+        version = f"voxshard {config.release}" if config.release else _UNRECORDED
+        cases = labelled_cases(config) if config.training_cases else _UNRECORDED
+        parent = (
+            os.path.basename(config.settings.init) if config.settings.init else "random weights"
+        )
+        if is_saved(config):
+            version, parent = "the user's own loop", _UNRECORDED
+        yield f"| {number} | {_text(version)} | {cases} | {_text(parent)} |"
+    yield f"\nIt was exported with voxshard {release()}.\n"
 
 
 def _shifts(config: RunConfig) -> Iterator[str]:
@@ -165,11 +200,34 @@ def _scores(storage: Storage, models: Sequence[str]) -> Iterator[str]:
             if scores is None or not scores.cases:
                 yield f"{title} was never scored on held-out cases.\n"
                 continue
-            yield f"| {title} | Dice | Cases |\n|---|---|---|"
-            for mean in scores.structures:
-                yield f"| {_text(mean.name)} | {dice_text(mean.mean_dice)} | {mean.count:,} |"
-            kind = "regions" if scores.regions else "labels"
-            yield f"| Mean of {kind} | {dice_text(scores.mean_dice)} | {len(scores.cases):,} |\n"
+            yield from _score_table(title, scores, scores.overall)
+
+
+def _test_scores(storage: Storage, folder: str | None, ensemble: Ensemble) -> Iterator[str]:
+    """Gives the scores that `test` wrote into `folder`, once they are known to be this model's."""
+    if folder is None:
+        yield "No test score was given. `voxshard export --scores` takes the output of `test`.\n"
+        return
+    scores = read_json(storage, os.path.join(folder, "metrics.json"), _TestScores)
+    if scores.models[:1] != (ensemble.digest,):
+        raise UsageError(
+            f"the scores in {folder} are not those of this model. Run voxshard test with it, and "
+            "give that output."
+        )
+    patients = counted(scores.patient_count, "patient")
+    yield f"Mean Dice on the test set: {counted(len(scores.cases), 'case')} of {patients}.\n"
+    yield from _score_table("Test set", scores, scores.overall)
+
+
+def _score_table(title: str, scores: Summary, overall: Mean | None) -> Iterator[str]:
+    kind = "regions" if scores.regions else "labels"
+    rows = [(mean.name, mean.mean_dice, mean.count, mean) for mean in scores.structures]
+    rows.append((f"Mean of {kind}", scores.mean_dice, len(scores.cases), overall))
+    yield f"| {title} | Dice | Cases | 95% interval |\n|---|---|---|---|"
+    for name, dice, count, mean in rows:
+        interval = interval_text(mean.dice) if mean else ""
+        yield f"| {_text(name)} | {dice_text(dice)} | {count:,} | {interval} |"
+    yield ""
 
 
 def _recipe(channel: Channel) -> str:

@@ -10,7 +10,7 @@ from prep.core.storage import Storage
 from prep.io.dicom.codes import (
     CodeTable,
     Coding,
-    Term,
+    Concept,
     Words,
     category_of,
     standard_list,
@@ -83,11 +83,11 @@ def _term(code: str, scheme: str, meaning: str) -> Coding:
             raise ValueError(
                 f"the {column} is {text!r}. With a code, it needs 1 to {most} characters of ASCII"
             )
-    term = Term(code, scheme, meaning)
+    term = Concept(code, scheme, meaning)
     return Coding(term, category_of(term) or standard_list(9580)["tissue",])
 
 
-def _listed(number: int, column: str, cell: str) -> Term | None:
+def _listed(number: int, column: str, cell: str) -> Concept | None:
     """Finds the term that a cell names, in that list of the standard."""
     terms = standard_list(number).values()
     found = next((term for term in terms if words_of(term.meaning) == words_of(cell)), None)

@@ -16,7 +16,7 @@ from prep.core.pictures import colour
 from prep.core.plan import Label
 
 
-class Term(NamedTuple):
+class Concept(NamedTuple):
     """A coded concept, with its fields in the order that pydicom and highdicom take them."""
 
     code: str
@@ -27,9 +27,9 @@ class Term(NamedTuple):
 class Coding(NamedTuple):
     """How a result describes one structure. What a user's row leaves empty stays as it is."""
 
-    term: Term | None = None
-    category: Term | None = None
-    side: Term | None = None
+    term: Concept | None = None
+    category: Concept | None = None
+    side: Concept | None = None
     # An RTSTRUCT's RTROIInterpretedType.
     roi_type: str = ""
     colour: tuple[int, ...] = ()
@@ -168,15 +168,15 @@ def term_named(name: str) -> Coding | None:
 
 
 @cache
-def standard_list(number: int) -> dict[Words, Term]:
+def standard_list(number: int) -> dict[Words, Concept]:
     """Returns the terms of one of the standard's lists (a CID), by their keywords' words."""
     from pydicom.sr.codedict import Collection  # On demand, as it is slow to import.
 
     concepts = Collection(f"CID{number}").concepts
-    return {words_of(keyword): Term(*code[:3]) for keyword, code in concepts.items()}
+    return {words_of(keyword): Concept(*code[:3]) for keyword, code in concepts.items()}
 
 
-def category_of(term: Term) -> Term | None:
+def category_of(term: Concept) -> Concept | None:
     """Returns the category under which the standard lists a code, if it does."""
     listed = _standard_terms().values()
     return next((one.category for one in listed if one.term and one.term[:2] == term[:2]), None)
@@ -203,7 +203,7 @@ def _built_in(name: str, has_heart: bool) -> Coding:
     return Coding()
 
 
-def _without_side(words: Words) -> tuple[Words, Term | None]:
+def _without_side(words: Words) -> tuple[Words, Concept | None]:
     sides = tuple(word for word in words if word in _SIDES)
     if len(sides) != 1:
         return words, None
@@ -220,7 +220,7 @@ def _spellings(keyword: str, entry: str) -> list[tuple[Words, Coding]]:
 
     colour_name, *others = entry.split()
     coding = _standard_terms().get(words_of(keyword)) or Coding(
-        Term(*getattr(codes.SCT, keyword)[:3]), standard_list(7150)["anatomical", "structure"]
+        Concept(*getattr(codes.SCT, keyword)[:3]), standard_list(7150)["anatomical", "structure"]
     )
     coding = coding._replace(colour=ImageColor.getrgb(colour_name))
     return [(words_of(name), coding) for name in (keyword, keyword.lower(), *others)]

@@ -16,7 +16,7 @@ from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from prep.core.findings import BadCase
 from prep.core.plan import Label
 from prep.core.version import release
-from prep.io.dicom.codes import Coding, Term
+from prep.io.dicom.codes import Coding, Concept
 from prep.io.dicom.file import dicom_errors, muted, parse_header, texts_of
 from prep.io.scan import Scan
 from prep.io.segments import Segments, segment_names
@@ -25,7 +25,7 @@ _UTF_8 = "ISO_IR 192"
 # These begin in ASCII, though pydicom writes Latin-1 under them too.
 _ASCII_SETS = ("", "ISO_IR 6", "ISO 2022 IR 6")
 
-_TISSUE = Term("85756007", "SCT", "Tissue")
+_TISSUE = Concept("85756007", "SCT", "Tissue")
 # A result must have these, and they may be empty. Anonymisers often remove them.
 _MAY_BE_EMPTY = (
     "PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID",
