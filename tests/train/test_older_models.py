@@ -1,4 +1,4 @@
-"""A model is tested on data that has been given other labels, or another plan, since."""
+"""A model is tested and fine-tuned on data that has other labels, or another plan."""
 
 import numpy as np
 import pytest
@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 import train.cli
 from prep.core.findings import UsageError
-from prep.core.plan import Axes, Channel, IntensityWindow
+from prep.core.plan import Axes, Channel, IntensityWindow, Label
 from prep.sources.case import Labels
 from tests.helpers import add_case, convert, plan_of, read_json, record_of, save, volumes
+from train.config.fine_tuning import carry_over_note, parent_outputs
+from train.config.targets import Targets
 from train.evaluate.matching import lacking_labels
 from train.evaluate.other_plan import check_plans, input_for
 
@@ -92,3 +94,22 @@ def test_a_record_becomes_what_the_models_own_plan_would_store(
     for other in (windowed(stored, -1000, 300), replace(stored, channels=(Channel("", "zscore"),))):
         with pytest.raises(UsageError, match="another normalisation"):
             check_plans("data", stored, "run", other)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "places", "note"),
+    [
+        (("RV", "LV"), ("lv", "wall"), [0, 2, None], "LV as lv; new, and learned afresh: wall; "),
+        (("label 1",), ("liver", "spleen"), [0, 1, None], "label 1 as liver; new"),
+        (("label 1", "liver"), ("liver", "label 2"), [0, 2, None], "dropped: label 1"),
+        (("left kidney",), ("Left_Kidney",), [0, 1], "left kidney as Left_Kidney"),
+        (("liver",), ("spleen",), [0, None], "over: none; new"),
+    ],
+)
+def test_fine_tuning_says_which_labels_carry_over(old, new, places, note):
+    parent, targets = (
+        Targets(tuple(Label(*pair) for pair in labels(*names).names.items()), None, {})
+        for names in (old, new)
+    )
+    assert parent_outputs(targets, parent) == places
+    assert note in carry_over_note(targets, parent)

@@ -1,15 +1,27 @@
 """Training, `cross-validate` and `voxshard run` in a folder that holds earlier work."""
 
+import json
 import shutil
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import pipelines.command
 import train
 import train.cli
 from prep.core.findings import JobError, UsageError
-from tests.helpers import AFFINE, cohort, contents, convert, records, volumes, write_csv
+from tests.helpers import (
+    AFFINE,
+    add_case,
+    cohort,
+    contents,
+    convert,
+    folds,
+    records,
+    volumes,
+    write_csv,
+)
 from tests.train.runs import TINY, assert_same_weights, run_train, take_no_steps, weights
 
 SETTINGS = {"patch": (8, 8, 8), "filters": 2, "batch_size": 2, "steps": 4, "precision": "float32"}
@@ -30,10 +42,10 @@ def stopped():
     return mock.patch("train.fit.run.write_weights", side_effect=JobError("stopped"))
 
 
-def voxshard_run(folder, rows, *flags):
+def voxshard_run(folder, rows, *flags, output=None):
     table, settings = write_csv(folder / "cases.csv", rows), folder / "settings.json"
     settings.write_text('{"filters": 2, "patch": [8, 8, 8], "validate_cases": 0}')
-    words = "run", table, folder, "--config", settings, "--steps", 1, *flags
+    words = "run", table, output or folder, "--config", settings, "--steps", 1, *flags
     return pipelines.command.main(list(map(str, words)))
 
 
@@ -135,3 +147,55 @@ def test_run_finishes_on_the_cases_that_it_began_with(tmp_path, capsys):
     assert voxshard_run(tmp_path, rows[1:]) == 0 and "c04" in records(tmp_path / "data")
     left = [name for name in contents(tmp_path / "test") if "/." not in f"/{name}"]
     assert left == ["means.csv"]
+
+
+@pytest.mark.parametrize("scored", [0, 5], ids=["on patches", "on cases"])
+def test_run_does_not_say_done_of_a_model_that_has_learned_nothing(tmp_path, capsys, scored):
+    mask = np.pad(np.ones((2, 2, 2), np.uint8), ((11, 1), (9, 1), (7, 1)))
+    rows = [add_case(tmp_path, f"c{seed}", volumes(seed)[0], mask) for seed in range(3)]
+    settings = tmp_path / "scored.json"
+    settings.write_text(json.dumps({"filters": 2, "patch": [14, 12, 10], "validate_cases": scored}))
+    assert voxshard_run(tmp_path, rows, "--config", settings) == 0
+    ending = "".join(capsys.readouterr().out.splitlines()[-2:])
+    assert "The model has learned nothing" in ending and "Done" not in ending
+
+
+@pytest.mark.slow
+def test_run_fine_tunes_in_place_and_keeps_each_earlier_model(tmp_path, capsys):
+    rows = cohort(tmp_path, 7)
+    assert voxshard_run(tmp_path, rows[:5]) == 0
+    first = {name: contents(tmp_path / name) for name in ("model", "export")}
+    (tmp_path / "wider.json").write_text('{"filters": 3}')
+    for flags, message in (
+        ((), f"add --init {tmp_path}"),
+        (("--init", tmp_path / "nowhere"), "holds no config.json"),
+        (("--init", tmp_path, "--config", tmp_path / "wider.json"), "Leave out filters"),
+        (("--init", tmp_path, "--fold", 7), "there is no fold 7"),
+    ):
+        assert voxshard_run(tmp_path, rows, *flags) == 2 and message in capsys.readouterr().err
+        assert first == {name: contents(tmp_path / name) for name in first}
+        assert len(records(tmp_path / "data")) == (7 if "--fold" in flags else 5)
+    stray = add_case(tmp_path, "new", *volumes(9, value=2))
+    assert voxshard_run(tmp_path, [*rows, stray], "--init", tmp_path) == 2
+    assert "To add that structure, pass --replan" in capsys.readouterr().err
+
+    with stopped():
+        assert voxshard_run(tmp_path, rows, "--init", tmp_path / "model") == 1
+    for init in (tmp_path / "model", tmp_path):
+        assert voxshard_run(tmp_path, rows, "--init", init) == 0
+    assert "Resuming from step 1" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.glob("earlier/*")] == ["1"]
+    assert first == {name: contents(tmp_path / "earlier/1" / name) for name in first}
+    assert_same_weights(weights(tmp_path / "model"), weights(tmp_path / "earlier/1/model"))
+
+
+def test_run_into_a_new_folder_keeps_the_parents_folds_and_exclusions(tmp_path, capsys):
+    rows = cohort(tmp_path, 9)
+    first, second = tmp_path / "first", tmp_path / "second"
+    assert voxshard_run(tmp_path, rows[:6], "--exclude", "c00", output=first) == 0
+    assert voxshard_run(tmp_path, rows, "--init", tmp_path / "nowhere", output=second) == 2
+    assert "holds no config.json" in capsys.readouterr().err and not second.exists()
+    before = contents(first)
+    assert voxshard_run(tmp_path, rows, "--init", first, output=second) == 0
+    assert folds(second / "data").items() > folds(first / "data").items()
+    assert len(records(second / "data")) == 8 and contents(first) == before

@@ -10,7 +10,7 @@ from prep.core.plan import merged_by_regions
 from prep.core.version import release
 from train.backend.interface import Backend
 from train.backend.memory import is_out_of_memory
-from train.config.covariates import Encoding, describe, settle_encoding
+from train.config.covariates import Encoding, describe, settle_encoding, width_of
 from train.config.fine_tuning import carry_over_note
 from train.config.formats import MODEL_VERSION
 from train.config.lineage import UNKNOWN, Overlap, inherited, overlap
@@ -63,7 +63,13 @@ def new_config(
         )
 
     recipe = Recipe(
-        requested, plan, backend.device, init, cases=supply.training_cases, anatomy=anatomy
+        requested,
+        plan,
+        backend.device,
+        init,
+        cases=supply.training_cases,
+        anatomy=anatomy,
+        covariates=width_of(encoding),
     )
     while (proposal := recipe.propose(spent())).needs_timing:
         started = spent()
@@ -124,6 +130,7 @@ def with_unknown_parent(scores: Scores, config: RunConfig) -> Scores:
 def _time_step(supply: CaseSource, config: RunConfig, backend: Backend) -> float:
     settings = config.settings
     size = f"{settings.batch_size} × {sizes_text(settings.patch)}"
-    logger.info(f"Timing a {settings.architecture} network on {size}")
+    network = settings.own.function if settings.own else f"a {settings.architecture} network"
+    logger.info(f"Timing {network} on {size}")
     batch = made_up_batch(config, sampler_of(config, supply.training_shapes), backend)
     return step_seconds(Trainer(config, backend), [batch] * settings.accumulate, backend.device)

@@ -24,7 +24,7 @@ from prep.outputs import Outputs, locked, named_results
 from prep.voxels.components import Runs, runs_of
 from train.config.formats import MODEL_VERSION
 from train.config.lineage import trained_on_by
-from train.config.run_folder import METRICS_FILE, RunConfig, read_config
+from train.config.run_folder import ENSEMBLE_FILE, METRICS_FILE, RunConfig, read_config
 from train.config.settings import Requested
 from train.config.targets import UNLABELLED, Targets
 from train.config.trained_on import left_out
@@ -43,7 +43,7 @@ from train.fit.suspects import (
 )
 from train.fit.validation import read_scores
 from train.predict.clean_up import CleanUpRule, clean_up, rules_of
-from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, ENSEMBLE_FILE, EnsembleFile
+from train.predict.ensemble import BEFORE_CLEAN_UP_FILE, EnsembleFile
 from train.predict.sidecars import (
     labels_path,
     scored_in,
