@@ -30,6 +30,7 @@ from train.config.run_folder import (
 from train.config.settings import Requested, Settled
 from train.data.batches import made_up_batch, sampler_of, samples_of, sent_batches
 from train.data.source import CaseSource
+from train.export.own_graph import write_own_graph
 from train.fit.checkpoints import Checkpoints, Position
 from train.fit.configure import held_apart, new_config, with_left_out, with_unknown_parent
 from train.fit.loop import Budget, Loop, Schedule
@@ -155,6 +156,7 @@ class _Session:
         if not settings.steps:
             config = replace(config, settings=replace(settings, pace=schedule.final_pace()))
         self._save_config(config)
+        write_own_graph(self.outputs, self.run, config, trainer.weights())
         write_weights(self.outputs, self.run, trainer.weights())
         if not supply.held_out_shapes or settings.validate_cases == 0:
             # No scan will be scored, so the last check's few patches must tell.

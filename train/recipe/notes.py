@@ -72,6 +72,10 @@ def size_notes(budget: BudgetChoice) -> list[str]:
         not size.network.light,
         "a larger one pays only with far more time",
     )
+    stages = f"{len(size.network.strides)} stages from {size.network.filters} filters"
+    design = f"{_kind(size)}, {stages} ({network})"
+    if planner.own:
+        design = f"{planner.own.function} ({GIVEN if requested.own_network else 'that of --init'})"
     accumulated = f" × {requested.accumulate} accumulated" if requested.accumulate > 1 else ""
     return [
         budget_note,
@@ -79,8 +83,7 @@ def size_notes(budget: BudgetChoice) -> list[str]:
         _coarse_note(planner, size),
         f"Patch: {sizes_text(size.patch)} ({patch})",
         f"Batch: {size.batch_size}{accumulated} ({batch})",
-        f"Network: {_kind(size)}, {len(size.network.strides)} "
-        f"stages from {size.network.filters} filters ({network})",
+        f"Network: {design}",
     ]
 
 
