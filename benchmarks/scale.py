@@ -1,6 +1,9 @@
 """Conversion's time and memory from 500 to 50,000 small cases, and what can be done at the end.
 
 python -m benchmarks.scale --work SCRATCH
+python -m benchmarks.scale --work SCRATCH --labelled 20 --counts 200 2000 20000
+
+With --labelled, all further scans are given as a folder of unlabelled ones.
 """
 
 import argparse
@@ -9,6 +12,7 @@ import json
 import shutil
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import nibabel
@@ -49,6 +53,25 @@ def convert(work, count, data):
     return cost
 
 
+def convert_unlabelled(work, count, data, labelled):
+    """Converts the first scans with their masks, and `count` more from a folder without."""
+    rows = (f"c{n},scans/{n}_image.nii.gz,scans/{n}_mask.nii.gz\n" for n in range(labelled))
+    (work / "cases.csv").write_text("case,image,label\n" + "".join(rows))
+    numbers, archive = range(labelled, labelled + count), work / "archive"
+    archive.mkdir(exist_ok=True)
+    for number in numbers:
+        if not (link := archive / f"u{number}.nii.gz").exists():
+            link.hardlink_to(work / f"scans/{number}_image.nii.gz")
+    flags = ("--input", work / "cases.csv", "--unlabelled", archive, "--output", data)
+    words = [sys.executable, "-m", "prep", *flags, "--max-rejected", count]
+    cost = run_measured(words, work / f"{count}.log")
+    manifest = json.loads((data / "manifest.json").read_text())
+    written = [case for shard in manifest["unlabelled"] for case in shard["cases"]]
+    assert sorted(written) == sorted(f"u{n}" for n in numbers if n % BAD_EVERY != 7)
+    print(f"{count:,} unlabelled scans: {cost}; {len(manifest['withheld'])} withheld", flush=True)
+    return cost
+
+
 def seconds_to_first_step(work, data):
     """Times a default training's first step, whose end a checkpoint shows."""
     run = work / "run"
@@ -72,17 +95,20 @@ def main():
     )
     parser.add_argument("--work", type=Path, required=True, help="scratch space, about 2 GB")
     parser.add_argument("--counts", type=int, nargs="+", default=[500, 5_000, 50_000])
+    parser.add_argument("--labelled", type=int, default=0, help="the number of cases with masks")
     options = parser.parse_args()
     work, data, last = options.work, options.work / "data", None
-    write_cases(work / "scans", options.counts[-1] + ADDED)
+    write_cases(work / "scans", options.labelled + options.counts[-1] + ADDED)
+    shutil.rmtree(work / "archive", ignore_errors=True)
+    run = partial(convert_unlabelled, labelled=options.labelled) if options.labelled else convert
     for count in options.counts:
         shutil.rmtree(data, ignore_errors=True)
-        cost = convert(work, count, data)
+        cost = run(work, count, data)
         if last:
             time_ratio, memory_ratio = cost.seconds / last.seconds, cost.peak_gb / last.peak_gb
             print(f"  {time_ratio:.2f} times the time, {memory_ratio:.2f} times the memory")
         last = cost
-    grown = convert(work, count + ADDED, data)
+    grown = run(work, count + ADDED, data)
     print(f"  adding {ADDED} took {grown.seconds / last.seconds:.1%} of the first run", flush=True)
     print(f"Training's first step ended after {seconds_to_first_step(work, data):.1f} s")
 

@@ -18,7 +18,7 @@ from prep.core.storage import scheme_of
 from prep.job.dataflow import note_image, own_versions
 
 _CHECKOUT = Path(__file__).parents[2]
-_PATHS = ("input", "unlabelled", "output", "splits", "labels_file", "plan")
+_PATHS = ("input", "unlabelled", "masks", "output", "splits", "labels_file", "plan")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

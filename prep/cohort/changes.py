@@ -4,11 +4,13 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
+from prep.cohort.choices import shown_id
 from prep.core.findings import first_few
 from prep.core.manifest import NO_MASK, Manifest, Shard
+from prep.sources.case import Description
 
 
-class Changes(msgspec.Struct, frozen=True):
+class ChangedCases(msgspec.Struct, frozen=True):
     """The ids of the cases that differ from the last conversion's."""
 
     added: tuple[str, ...] = ()
@@ -26,7 +28,7 @@ class Changes(msgspec.Struct, frozen=True):
         )
 
 
-def changes_between(last: Manifest, now: Manifest) -> Changes:
+def changes_between(last: Manifest, now: Manifest, description: Description) -> ChangedCases:
     """Says which cases have changed. A scan that was labelled may have got another id."""
     before, after = (_digests(m.shards + m.test_shards) for m in (last, now))
     was_unlabelled, is_unlabelled = _digests(last.unlabelled), _digests(now.unlabelled)
@@ -47,8 +49,10 @@ def changes_between(last: Manifest, now: Manifest) -> Changes:
         for id in new
         if old.get(id) and old[id] != new[id]
     ]
-    removed = (before.keys() - after.keys()) | (gone - set(labelled.values()))
-    return Changes(*(tuple(sorted(ids)) for ids in (added, corrected, labelled, removed)))
+    left = (before.keys() - after.keys()) | (gone - set(labelled.values()))
+    listed = {*now.case_ids, *now.excluded, *(rejected.case for rejected in now.rejected)}
+    removed = [id if id in listed else shown_id(id, description) for id in left]
+    return ChangedCases(*(tuple(sorted(ids)) for ids in (added, corrected, labelled, removed)))
 
 
 def former_folds(

@@ -108,17 +108,13 @@ def decide(
     findings += decision.findings
     tasks, withheld = list(decision.tasks), {}
     if plan and unlabelled:
-        folds = earlier.standing_folds(s.case for s in known + labelled)
-        folds |= {member.id: {member.fold} for member in decision.members}
+        folds = earlier.standing_folds(case.case for case in known + labelled)
         # A scan whose mask is merely missing, and never had a fold, is as good as unlabelled.
-        originals = [s for s in known if s.case.annotations or folds[s.case.id]]
+        originals = [case for case in known if case.case.annotations or folds[case.case.id]]
         members, of_scans = admit_unlabelled(unlabelled, originals, plan, accepted)
         findings += of_scans
         tasks += pack_shards(members, plan, last.unlabelled if last else ())
-        former = last.former_folds if last else {}
-        for case in unlabelled:
-            folds[case.case.id] = {former[entry] for entry in case.fingerprints if entry in former}
-        tied = folds_of_relatives(related, folds)
+        tied = folds_of_relatives(unlabelled, related, decision.members, folds, earlier)
         withheld = {member.id: tied[member.id] for member in members if member.id in tied}
     if tasks:
         findings += _absent(surveyed, earlier, description)

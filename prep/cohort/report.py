@@ -17,6 +17,7 @@ from prep.cohort.audit import ACCEPTABLE
 from prep.cohort.choices import CaseSelection
 from prep.cohort.decide import WITHDRAWN, Decision
 from prep.cohort.packing import Member
+from prep.cohort.patients import patient_groups
 from prep.cohort.survey import CaseSummary
 from prep.core.findings import Finding, sizes_text
 from prep.core.pictures import colour
@@ -112,7 +113,21 @@ def render_report(
         "findings_file": FINDINGS_FILE,
         "plan": plan,
         "legend": [],
+        "unlabelled": 0,
     }
+    if plan is not None and (scans := decision.unlabelled):
+        held = ([TEST] if TEST in folds else folds for folds in decision.withheld.values())
+        ties = Counter(fold for folds in held for fold in folds)
+        # Those with warnings come first, and then a few from all over the list.
+        flagged = [m for m in scans if m.id in warned][: _PICTURES_PER_KIND // 2]
+        spread = [m for m in scans[:: len(scans) // _PICTURES_PER_KIND + 1] if m.id not in warned]
+        context |= {
+            "unlabelled": len(scans),
+            "of_test_patients": ties[TEST],
+            "usable_in": [len(scans) - ties[TEST] - ties[f] for f in range(decision.fold_count)],
+            "plan_rows": plan_rows(plan),
+            "scans": _thumbnails((flagged + spread)[:_PICTURES_PER_KIND], findings, {}, picture),
+        }
     if plan is not None and members:
         summaries = [m.surveyed.summary for m in members if m.surveyed.summary is not None]
         context |= {
@@ -120,7 +135,7 @@ def render_report(
             "legend": [(label.name, colour(label.value)) for label in plan.labels[1:]],
             "folds": _fold_balance(members, summaries, decision.fold_count),
             "plan_rows": plan_rows(plan),
-            "thumbnails": _thumbnails(members, summaries, findings, oddness, picture),
+            "thumbnails": _thumbnails(members, findings, oddness, picture),
         }
     return html_text("prep.templates", "report.html.jinja", context)
 
@@ -215,11 +230,13 @@ def _fold_balance(
     folds: dict[int, list[tuple[Member, CaseSummary]]] = {fold: [] for fold in range(count)}
     for member, summary in zip(members, summaries, strict=True):
         folds.setdefault(member.fold, []).append((member, summary))
+    groups, _ = patient_groups([member.surveyed for member in members])
+    patient = {id: group[0] for group in groups for id in group}
     return [
         {
             "name": {TRAIN_ONLY: "training only", TEST: "test"}.get(fold, fold),
             "cases": len(inside),
-            "patients": len({member.surveyed.case.patient or member.id for member, _ in inside}),
+            "patients": len({patient[member.id] for member, _ in inside}),
             "negative": sum(not summary.labels for _, summary in inside),
             "with_label": Counter(label.value for _, summary in inside for label in summary.labels),
         }
@@ -229,7 +246,6 @@ def _fold_balance(
 
 def _thumbnails(
     members: list[Member],
-    summaries: list[CaseSummary],
     findings: Sequence[Finding],
     oddness: Mapping[str, float],
     picture: Callable[[str], str],
@@ -238,7 +254,7 @@ def _thumbnails(
     frequency = Counter(finding.code for finding in findings)
     warned = {f.case: f.code for f in reversed(findings) if frequency[f.code] <= _THUMBNAILS // 4}
     ranked = sorted(
-        zip(members, summaries, strict=True),
+        ((member, member.surveyed.summary) for member in members if member.surveyed.summary),
         key=lambda row: (row[0].id not in warned, -oddness.get(row[0].id, 0)),
     )
     return [

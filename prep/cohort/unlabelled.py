@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from prep.cohort.admit import admit, in_planned_units
 from prep.cohort.audit import Audit
 from prep.cohort.cache import SurveyedCase
+from prep.cohort.changes import former_folds
+from prep.cohort.choices import EarlierChoices
 from prep.cohort.packing import Member
 from prep.cohort.unlike import other_kind_of_scan
 from prep.core.findings import Finding
@@ -44,9 +46,23 @@ def admit_unlabelled(
 
 
 def folds_of_relatives(
-    groups: Sequence[Sequence[str]], folds: Mapping[str, Collection[int]]
+    unlabelled: Sequence[SurveyedCase],
+    groups: Sequence[Sequence[str]],
+    members: Sequence[Member],
+    standing: Mapping[str, Collection[int]],
+    earlier: EarlierChoices,
 ) -> dict[str, tuple[int, ...]]:
-    """Returns for each id the `folds` of all in its group, where there are any that hold out."""
+    """Returns by id the folds that hold out any case of its group, if there are such folds.
+
+    `members` are the labelled cases that are converted. The others have their `standing` folds.
+    """
+    folds = {**standing, **{member.id: {member.fold} for member in members}}
+    last = earlier.manifest
+    # Of a case whose image is damaged or gone, only the last manifest has the fingerprints.
+    waiting = set(last.case_ids if last and earlier.test_fraction is not None else standing)
+    former = former_folds(last, (), waiting - {member.id for member in members})
+    for surveyed in unlabelled:
+        folds[surveyed.case.id] = {former[key] for key in surveyed.fingerprints if key in former}
     result: dict[str, tuple[int, ...]] = {}
     for group in groups:
         held = {fold for id in group for fold in folds.get(id, ())} - {TRAIN_ONLY, NO_MASK}

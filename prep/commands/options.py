@@ -150,6 +150,12 @@ class ConvertOptions(OverwriteOptions, RejectionOptions, WorkerOptions, Annotate
     unlabelled: str | None = flag(
         "scans with no masks, in any layout, which training learns from too", "SOURCE"
     )
+    masks: tuple[str, ...] = flag(
+        "masks that you drew or corrected for those scans, in the --output of suggest",
+        "DIR",
+        (),
+        action="append",
+    )
     accept: tuple[str, ...] = flag(
         "cases that are right as they are, though the audit warns; later runs remember them",
         "ID",

@@ -100,6 +100,8 @@ class Manifest(msgspec.Struct, frozen=True):
     # As --test-fraction and --stratify last said.
     test_fraction: float | None = None
     stratify: str = ""
+    # Whether --table was given, which may say whose each scan is.
+    has_table: bool = False
     # By fingerprint, the folds of cases that are set aside or, with a drawn test set, withdrawn.
     former_folds: dict[str, int] = {}
 

@@ -144,6 +144,7 @@ def _check(job: Job, options: groups.PipelineOptions) -> None:
     paths = {
         "input": job.source,
         "unlabelled": job.listing.unlabelled,
+        "masks": min(job.listing.masks, key=scheme_of, default=None),
         "output": job.output,
         "splits": job.splits_file,
         "labels": job.labels_file,

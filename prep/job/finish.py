@@ -7,7 +7,7 @@ import msgspec
 
 from prep.cohort.audit import worst_first
 from prep.cohort.cache import delete_unused, mark_in_use, read_cached
-from prep.cohort.changes import Changes, changes_between, former_folds
+from prep.cohort.changes import ChangedCases, changes_between, former_folds
 from prep.cohort.choices import CaseSelection, may_identify
 from prep.cohort.decide import Decision, EarlierChoices
 from prep.cohort.report import REPORT_FILE, render_report
@@ -50,7 +50,7 @@ class Result(msgspec.Struct, frozen=True):
     unlabelled: int = 0
     withheld: int = 0
     # None unless an earlier conversion was replaced.
-    changes: Changes | None = None
+    changes: ChangedCases | None = None
 
 
 def finish(
@@ -95,8 +95,9 @@ def finish(
                 f"{report_path}.{f' The first: {rejections[0]}' if rejections else ''}"
             )
         manifest = _manifest(decision, shards, rejections, selection, description, earlier)
-        changes = changes_between(last, manifest) if last else None
+        changes = changes_between(last, manifest, description) if last else None
         mark_in_use(storage, job.output, decision.keys.values())
+        manifest = msgspec.structs.replace(manifest, has_table=bool(job.listing.table))
         outputs.write(manifest_path, json_text(manifest))
         if may_identify(last, description):
             findings += _delete_superseded(job)

@@ -32,6 +32,7 @@ def convert(
     output: Path,
     *,
     unlabelled: Path | None = None,
+    masks: Path | Sequence[Path] = (),
     workers: int | None = None,
     splits: Path | None = None,
     test_fraction: float | None = None,
@@ -67,6 +68,7 @@ def convert(
             None if there are only unlabelled scans.
         output: The data set's folder.
         unlabelled: A folder or a CSV of scans that have no masks.
+        masks: A folder, or several, with masks that were drawn or corrected for those scans.
         workers: How many cases are worked on at once. By default, one for each core.
         splits: A JSON file of folds, in nnU-Net's form.
         test_fraction: The share of the patients to draw as a test set. Later calls keep that set.
@@ -136,7 +138,7 @@ def convert(
             layout=layout,
             image_patterns=tuple(image_patterns),
             label_pattern=label_pattern,
-            table=_whole(table) if table else None,
+            table=None if table is None else os.fspath(table) and _whole(table),
             drop_columns=tuple(drop_columns),
             keep_columns=tuple(keep_columns),
             output=_whole(output),
@@ -146,6 +148,7 @@ def convert(
             cache=cache_folder(),
             secret=own_secret(),
             unlabelled=_whole(unlabelled) if unlabelled else "",
+            masks=tuple(map(_whole, [masks] if isinstance(masks, str | os.PathLike) else masks)),
         ),
         modalities=(modality,) if isinstance(modality, str) else tuple(modality),
         labels_file=_whole(labels) if labels else None,

@@ -158,6 +158,11 @@ class Job(msgspec.Struct, frozen=True):
                 f"{self.output} was converted with --structures {shlex.quote(last.structures)}. "
                 "Give that again, or pass --replan to convert without it."
             )
+        if last and last.has_table and self.listing.table is None:
+            raise UsageError(
+                f"{self.output} was converted with --table, which may group its patients. Give "
+                "that again, or pass --table '' to convert without it."
+            )
         return msgspec.structs.replace(
             self.listing,
             labels=labels,

@@ -12,6 +12,7 @@ from prep.core.limits import MAX_LABELS
 from prep.core.storage import Storage
 from prep.io import files
 from prep.io.align import Alignment, place, slice_for_slice
+from prep.io.drafts import refuse_draft
 from prep.io.formats import check_file, open_scan
 from prep.io.nrrd import SlicerSegment, segments_in
 from prep.io.scan import EXPORT_AGAIN, NamedStructure, Scan
@@ -151,6 +152,8 @@ class OpenMask:
         self, declared: Collection[int] | None, warnings: list[Finding], *, is_drawn: bool = True
     ) -> Mask:
         """Reads the mask. Skipped slices are filled in if it `is_drawn`, and is no prediction."""
+        for part, _ in self.parts if is_drawn else ():
+            refuse_draft(part.path)
         first, placement = self.parts[0]
         if isinstance(first, Scan):
             return _numbered(first, placement, self.choice, declared, warnings, is_drawn)

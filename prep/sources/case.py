@@ -155,6 +155,8 @@ class Source(msgspec.Struct, frozen=True):
     # For the user's own list: each DICOM series in words, and each file that is not used, with why.
     series_titles: dict[str, str] = {}
     unused: tuple[tuple[str, str], ...] = ()
+    # By line, the rows of --table that belong to no case, with their ids as they may be shown.
+    idle_rows: dict[int, str] = {}
 
     def with_cases(self, cases: Sequence[Case]) -> "Source":
         """Returns a copy that has these cases."""
@@ -215,6 +217,8 @@ class ListingOptions(msgspec.Struct, frozen=True):
     table: str | None = None
     # A second source, whose scans need no masks.
     unlabelled: str = ""
+    # Folders with the masks that such scans have been given since.
+    masks: tuple[str, ...] = ()
 
 
 def whole_mask(path: str | None) -> Annotations:

@@ -27,7 +27,7 @@ from prep.sources.case import (
 from prep.sources.chosen_series import files_to_sort, keywords_of, rule_of, with_chosen_series
 from prep.sources.coded_ids import PathPrivacy, masked_error, with_coded_ids
 from prep.sources.headers import MOST_UNREAD, HeaderBatch, Headers
-from prep.sources.joined import with_columns, without_row
+from prep.sources.joined import with_columns, without_case, without_row
 from prep.sources.layouts import bids, export, folders, paired, patterns, plain, published
 from prep.sources.layouts.root import LAYOUTS, Root, unread_formats
 from prep.sources.registrations import with_registrations
@@ -97,6 +97,8 @@ def discover(storage: Storage, path: str, options: ListingOptions, contents: Con
     source, unjoined = with_columns(source, root)
     source, privacy = with_coded_ids(source, root.path, root.headers, options, contents)
     source = without_row(source, unjoined, options.table)
+    if not options.unlabelled:  # With two sources, a row may be the other's.
+        source = without_case(source, options.table)
     cases = [_with_valid_id(_with_data_within(root.storage, c, root.path)) for c in source.cases]
     cases.sort(key=lambda case: case.id)
     _require_distinct_ids(cases)

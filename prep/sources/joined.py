@@ -58,19 +58,30 @@ def without_row(source: Source, places: Sequence[int], table: str | None) -> Sou
     return source.with_warnings(Finding("table", cause, remedy, table or ""))
 
 
+def without_case(source: Source, table: str | None) -> Source:
+    """Warns of the rows that belong to no case."""
+    if not (idle := source.idle_rows):
+        return source
+    cause = f"no case belongs to {counted(len(idle), 'row')} of the table: {_told(idle)}"
+    return source.with_warnings(
+        Finding("table", cause, "Check how the ids are spelt.", table or "")
+    )
+
+
 def _with_table(source: Source, root: Root, sheet: Sheet) -> tuple[Source, list[int]]:
     by_case, by_patient, has_dicom = _names(source.cases, root.storage)
     keys = key_columns(sheet.columns)
     patient = next((name for name in keys if PATIENT_COLUMN.fullmatch(name)), "")
     key, lines = _match(sheet, patient, by_case, by_patient)
+    shown = _shown({line: row[key or keys[0]] for line, row in sheet.rows.items()}, has_dicom)
     if key is None and root.contents.is_unlabelled:
-        return source, []
+        return replace(source, idle_rows=shown), []
     if key is None:
-        given = [row[keys[0]] for row in sheet.rows.values()][:3]
+        ids = _shown(dict(enumerate(case.id for case in source.cases)), has_dicom)
         raise UsageError(
             f"no row of {sheet.path} names a case or a patient of SOURCE. Its column "
-            f"{sheet.columns[keys[0]]} has {_shown(given, has_dicom)}, and the cases are "
-            f"{_shown([case.id for case in source.cases[:3]], has_dicom)}. `python -m prep list` "
+            f"{sheet.columns[keys[0]]} has {first_few(shown.values(), 3) or 'no rows'}, and the "
+            f"cases are {first_few(ids.values(), 3)}. `python -m prep list` "
             "shows what each case and patient is called."
         )
     rows = [
@@ -86,20 +97,13 @@ def _with_table(source: Source, root: Root, sheet: Sheet) -> tuple[Source, list[
         source, root, sheet, rows, names, regroups=not PATIENT_COLUMN.fullmatch(key)
     )
 
-    def told(numbers: Iterable[int]) -> str:
-        ordered = sorted(numbers)
-        ids = _shown([sheet.rows[number][key] for number in ordered[:20]], has_dicom)
-        return f"{'lines' if ordered[1:] else 'line'} {first_few(ordered, 20)} ({ids})"
-
-    warnings = []
-    unused = sheet.rows.keys() - {line for of_case in lines for line in of_case}
-    if unused and not root.options.unlabelled:  # With two sources, they may be the other's.
-        cause = f"no case belongs to {counted(len(unused), 'row')} of the table: {told(unused)}"
-        warnings.append(Finding("table", cause, "Check how the ids are spelt.", sheet.path))
-    if doubled := {line for of_case in lines if of_case[1:] for line in of_case}:
-        cause = f"the table has several rows for one case or patient, which agree: {told(doubled)}"
-        warnings.append(Finding("table", cause, "Check the ids, and keep one.", sheet.path))
-    return source.with_warnings(*warnings), [n for n, of_case in enumerate(lines) if not of_case]
+    used = {line for of_case in lines for line in of_case}
+    source = replace(source, idle_rows={line: shown[line] for line in shown if line not in used})
+    if doubled := {line: shown[line] for of_case in lines if of_case[1:] for line in of_case}:
+        cause = f"the table has several rows for one case or patient, which agree: {_told(doubled)}"
+        warning = Finding("table", cause, "Check the ids, and keep one.", sheet.path)
+        source = source.with_warnings(warning)
+    return source, [place for place, of_case in enumerate(lines) if not of_case]
 
 
 def _with_rows(
@@ -233,7 +237,12 @@ def _loosely(name: str) -> tuple[str, ...]:
     return tuple(token.lstrip("0") for token in re.findall(r"[^\W\d_]+|\d+", bare.casefold()))
 
 
-def _shown(ids: Sequence[str], has_dicom: bool) -> str:
-    """Lists ids, with a star for each that may identify someone."""
-    siblings = siblings_of([[id] for id in ids])
-    return ", ".join("*" if has_dicom or not is_safe(id, siblings) else id for id in ids)
+def _shown(ids: Mapping[int, str], has_dicom: bool) -> dict[int, str]:
+    """Puts a star in place of each id that may identify someone."""
+    siblings = siblings_of([[id] for id in ids.values()])
+    return {n: "*" if has_dicom or not is_safe(id, siblings) else id for n, id in ids.items()}
+
+
+def _told(ids: Mapping[int, str]) -> str:
+    """Lists rows by their lines and ids."""
+    return first_few((f"line {line} ({ids[line]})" for line in sorted(ids)), 20)

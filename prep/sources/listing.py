@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from msgspec.structs import replace
+
 from prep.core.findings import Finding, UsageError, first_few
 from prep.core.limits import MAX_LABELS
 from prep.core.manifest import NO_MASK
@@ -9,7 +11,9 @@ from prep.core.storage import Storage
 from prep.sources.case import Case, Contents, Description, ListingOptions, Source, lacking
 from prep.sources.discover import Discovery, discover
 from prep.sources.headers import Headers
+from prep.sources.joined import without_case
 from prep.sources.labels import NEW_PLAN, with_labels
+from prep.sources.new_masks import labelled_apart, with_new_masks
 from prep.sources.spec import Entry, read_spec
 from prep.sources.unlabelled import (
     channels_of,
@@ -34,10 +38,11 @@ def list_source(
     """
     spec = _spec_of(storage, options)
     listed = _discover_both(storage, path, options, labelled_before)
-    every = listed.source.cases
+    given, drafted = with_new_masks(listed.source, spec, listed.headers, options.masks)
+    every = given.cases
     cases = [_require_image(_require_mask(case)) for case in every if case.fold != NO_MASK]
-    source = with_labels(
-        listed.source.with_cases(cases), spec if cases else (), listed.headers, options
+    source = labelled_apart(
+        given.with_cases(cases), drafted, spec if cases else (), listed.headers, options
     )
     if options.planned and _labels_are_inferred(listed.source, source, options):
         _require_in_plan(source.description)
@@ -92,6 +97,10 @@ def _discover_both(
     if path and options.unlabelled:
         scans = discover_unlabelled(storage, options.unlabelled, options, channels)
         source = joined(source, scans.source, labelled_before)
+        idle = {line: id for line, id in source.idle_rows.items() if line in scans.source.idle_rows}
+        source = replace(source, idle_rows=idle)
+    if options.unlabelled:
+        source = without_case(source, options.table)
     if unlabelled := [case for case in source.cases if case.fold == NO_MASK]:
         source = source.described(origin=origin_of(table, options, channels, unlabelled))
     return listed._replace(source=source)

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
+from prep.core.manifest import NO_MASK
 from prep.core.secret import patient_code
 from prep.io import files
 from prep.io.dicom.index import IndexedFile, hidden_parts, sort_files
@@ -99,12 +100,16 @@ def with_patients(
     ]
     ids = defaultdict(list)
     for key, case in zip(keys, cases, strict=True):
-        ids[key].append(case.id)
-    first = {key: min(group) for key, group in ids.items()}
+        ids[key].append((case.fold == NO_MASK, case.id))
+    # An unlabelled scan changes nothing in the records of its patient's labelled ones.
+    first = {key: min(group)[1] for key, group in ids.items()}
+    counts = Counter((key, is_unlabelled) for key in ids for is_unlabelled, _ in ids[key])
     return [
         msgspec.structs.replace(
             case,
-            patient=first[key] if case.patient or (key and ids[key][1:]) else None,
+            patient=first[key]
+            if case.patient or (key and counts[key, case.fold == NO_MASK] > 1)
+            else None,
             patient_codes=(
                 *case.patient_codes,
                 *([patient_code(secret, identity)] if secret and identity else []),

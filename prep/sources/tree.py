@@ -11,6 +11,7 @@ from functools import cached_property
 from prep.core.receipts import RECEIPTS_FOLDER, is_result
 from prep.core.storage import Listing, Storage, parents, scheme_of
 from prep.io import files
+from prep.io.drafts import SUGGESTED_FILE
 from prep.io.scan import ScanRef
 from prep.sources.case import Case
 
@@ -150,6 +151,8 @@ def is_ours(storage: Storage, folder: str, listing: Listing, *, even_masks: bool
     """
     if {*listing.files, *listing.folders}.isdisjoint((".lock", RECEIPTS_FOLDER)):
         return False
+    if SUGGESTED_FILE in listing.files:  # Its masks enter by --masks alone.
+        return True
     scans = [os.path.join(folder, name) for name in files.scan_names(listing.files)]
     if scans and not (even_masks and all(is_result(storage, path) for path in scans)):
         return False
@@ -214,6 +217,8 @@ def _is_predicted_dicom(storage: Storage, path: str) -> bool:
 
 def _may_be_series(storage: Storage, folder: str) -> bool:
     try:
-        return files.is_dicom_series(storage, folder, storage.list(folder).files)
+        listing = storage.list(folder)
+        is_series = files.is_dicom_series(storage, folder, listing.files)
+        return is_series and not is_ours(storage, folder, listing)
     except PermissionError:
         return True  # Listed as a scan, so that it is rejected by name.

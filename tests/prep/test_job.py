@@ -176,7 +176,9 @@ def test_extract_writes_what_is_stored(tmp_path, data, capsys):
 
 def test_source_is_listed_and_the_outputs_claimed_once(tmp_path, data, monkeypatch):
     calls, list_source, claim = [], settings.list_source, Outputs.claim
-    monkeypatch.setattr(settings, "list_source", lambda *a: calls.append("list") or list_source(*a))
+    monkeypatch.setattr(
+        settings, "list_source", lambda *a, **k: calls.append("list") or list_source(*a, **k)
+    )
     monkeypatch.setattr(Outputs, "claim", lambda *a, **k: calls.append("claim") or claim(*a, **k))
     assert convert(cohort(tmp_path, 2), data, "--overwrite") == 0 and calls == ["claim", "list"]
 

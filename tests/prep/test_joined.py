@@ -51,7 +51,8 @@ def test_rows_and_cases_that_do_not_pair_off_are_named(tmp_path):
     source = joined(scans, "case,site\n001,A\n1,B\nc2,C\nC02,C\nJane Doe,D\n")
     assert column(source, "site") == {"01": "", "1": "B", "c2": "C", "c3": ""}
     said = warned(source)
-    assert "2 rows of the table: lines 2, 6 (001, *)" in said and "lines 4, 5 (c2, C02)" in said
+    assert "2 rows of the table: line 2 (001), line 6 (*)" in said
+    assert "agree: line 4 (c2), line 5 (C02)" in said
     assert "no row for 2 cases: 01, c3" in said
     for text, message in (
         ("case,site\nc2,A\nc2,B\n", "lines 2, 3: these rows name one case .* differ in site"),
@@ -61,6 +62,14 @@ def test_rows_and_cases_that_do_not_pair_off_are_named(tmp_path):
     ):
         with pytest.raises(UsageError, match=message):
             joined(scans, text)
+
+
+def test_only_rows_that_neither_source_has_are_named(tmp_path):
+    archive = str(touch(tmp_path / "archive", "u1.nii.gz", "u2.nii.gz"))
+    text = "case,site\nc1,A\nu1,B\nu2,B\nx1,C\n"
+    source = joined(paired(tmp_path / "scans", "c1"), text, unlabelled=archive)
+    assert column(source, "site") == {"c1": "A", "u1": "B", "u2": "B"}
+    assert warned(source) == "no case belongs to 1 row of the table: line 5 (x1)"
 
 
 def test_a_table_gives_patients_and_folds_and_parts_no_patient(tmp_path):
@@ -97,6 +106,9 @@ def test_coded_ids_join_by_hospital_number_and_nothing_personal_is_stored(tmp_pa
     assert {"table", "personal-column"} <= {row["code"] for row in findings(tmp_path / "data")}
     stored = b"".join(contents(tmp_path / "data").values())
     assert not any(word.encode() in stored for word in (*numbers, "88001234", "Jane", "Ed Poe"))
+
+    assert convert(tmp_path / "pacs", tmp_path / "data") == 2  # The table was forgotten.
+    assert convert(tmp_path / "pacs", tmp_path / "data", "--table", "") == 0
 
     by_code = "".join(f"{id},{row['site']}\n" for id, row in sites.items())
     for rows in ("Doe_Jane,A\nRoe_Rick,B\n", by_code):

@@ -14,7 +14,7 @@ from prep.sources.tree import walk
 _MASK = r"seg|segmentation|masks?|labels?|gt|truth"
 MASK_WORD = re.compile(rf"(?:^|[^a-z])(?:{_MASK})(?:$|[^a-z])")
 _AFFIX = re.compile(rf"^(?:{_MASK})[\W_]+|[\W_]+(?:{_MASK})$", re.IGNORECASE)
-_MASK_FOLDER = re.compile(rf"(?:{_MASK}|segs|segmentations|structures|rois|contours)", re.I)
+MASK_FOLDER = re.compile(rf"(?:{_MASK}|segs|segmentations|structures|rois|contours)", re.I)
 IMAGE_WORD = re.compile(
     r"(?:^|[^a-z])(?:c?ct(?:a|res)?|cbct|mri?|t[12](?:w|c|ce|gd|star)?(?!\d)|flair|dwi|adc|pet?|pt|suv|dose|us|"
     r"im(?:g|age|aging)|volume|scan)(?:$|[^a-z])"
@@ -47,11 +47,13 @@ def mask_finder(
         return [f"{folder}/{n}" for n in names if files.suffix(n) not in files.DICOM_SUFFIXES]
 
     def below(folder: str) -> list[tuple[str, str]]:
-        inner = filter(_MASK_FOLDER.fullmatch, storage.list(folder).folders)
-        return _named(folder, [path for name in inner for path in volumes(f"{folder}/{name}")])
+        inner = filter(MASK_FOLDER.fullmatch, storage.list(folder).folders)
+        return named_structures(
+            folder, [path for name in inner for path in volumes(f"{folder}/{name}")]
+        )
 
     def beside(is_mask: Callable[[str], object]) -> MaskFinder:
-        return lambda folder: _named(
+        return lambda folder: named_structures(
             folder, [p for p in volumes(folder) if is_mask(_role(p, folder).lower() or "image")]
         )
 
@@ -94,12 +96,12 @@ def _role(path: str, folder: str) -> str:
     return without_id(path, os.path.basename(folder))
 
 
-def _named(folder: str, paths: Sequence[str]) -> list[tuple[str, str]]:
+def named_structures(folder: str, paths: Sequence[str]) -> list[tuple[str, str]]:
     """Names each file's structure. One that is only called mask, or has names, is a whole mask."""
 
     def name(path: str) -> str:
         bare = without_mask_word(_role(path, folder))
-        return "" if files.annotation_suffix(path) or _MASK_FOLDER.fullmatch(bare) else bare
+        return "" if files.annotation_suffix(path) or MASK_FOLDER.fullmatch(bare) else bare
 
     return [(name(path), path) for path in paths]
 
@@ -116,6 +118,8 @@ def _by_pattern(storage: Storage, pattern: str) -> MaskFinder:
         if "structure" in regex.groupindex:
             return [(match["structure"], path) for path, match in fitting.items()]
         is_each = "*" in os.path.basename(pattern) and set(fitting) <= set(tree.volumes)
-        return _named(folder, list(fitting)) if is_each else [("", path) for path in fitting]
+        return (
+            named_structures(folder, list(fitting)) if is_each else [("", path) for path in fitting]
+        )
 
     return find
