@@ -17,6 +17,7 @@ from train.backend.startup import (
 )
 from train.options import (
     BackendOptions,
+    CompareOptions,
     ConfigOptions,
     EvaluateOptions,
     ExportOptions,
@@ -79,11 +80,13 @@ def predict(options: PredictOptions, **hooks: Any) -> int:
 
 
 def score_test_set(options: ScoreTestSetOptions) -> int:
-    """Scores a model on the test set of a converted data set."""
+    """Scores a model on the test set of a converted data set, or compares two on it."""
     from train.evaluate import test_set
 
     _tune_memory()
-    test_set.score_test_set(
+    is_paired = isinstance(options, CompareOptions)
+    score = test_set.compare_models if is_paired else test_set.score_test_set
+    score(
         options.model,
         options.data,
         options.output,
@@ -206,6 +209,7 @@ def _evaluate(options: EvaluateOptions) -> int:
         align=options.align,
         by=options.by,
         predicted_structures=options.predicted_structures,
+        predicted_pattern=options.predicted_pattern,
     )
     return options.status(evaluate(request, overwrite=options.overwrite))
 
@@ -241,6 +245,12 @@ COMMANDS: dict[str, Command[Any]] = {
         ScoreTestSetOptions,
         "score a model on the test set of a converted data set",
         "--model run --data data --output scores",
+    ),
+    "compare": Command(
+        score_test_set,
+        CompareOptions,
+        "say which of two models is better, on the test cases that neither has seen",
+        "--model new-run --model old-run --data data --output comparison",
     ),
     "cross-validate": Command(
         _cross_validate,

@@ -196,7 +196,7 @@ def test_empty_masks_give_no_score_and_no_error(tmp_path):
     assert read_json(tmp_path / "scores/metrics.json")["mean_dice"] is None
 
 
-def test_the_report_compares_two_folders_and_draws_the_worst_cases_first(masks, page):
+def test_the_report_compares_two_folders_and_draws_the_largest_changes_or_worst_cases(masks, page):
     for path in (masks / "truth").iterdir():
         save(masks / f"scans/{path.stem}_0000.nii", volumes(0, (20, 16, 12))[0])
     assert evaluate(masks, "--predictions", masks / "truth", "--images", masks / "scans") == 0
@@ -209,6 +209,18 @@ def test_the_report_compares_two_folders_and_draws_the_worst_cases_first(masks, 
     page.on("request", lambda request: requests.append(request.url))
     page.goto((masks / "scores/report.html").as_uri())
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
+    assert page.inner_text("h1").startswith(
+        f"{masks}/ours minus {masks}/truth: -0.444 mean Dice (95%"
+    )
+    assert "do not show which is better" in page.inner_text(".verdict")
+    assert "better in 0 cases, worse in 2 and the same in 1" in page.inner_text(".verdict")
+    assert page.locator("figcaption > b").all_inner_texts() == ["invented", "<b>half"]
+    changes = read_csv(masks / "scores/changes.csv")
+    assert [float(row["difference"]) for row in changes] == pytest.approx([-1, -1 / 3, 0])
+
+    assert evaluate(masks, "--images", masks / "scans") == 0
+    assert not (masks / "scores/changes.csv").exists()
+    page.reload()
     assert page.inner_text("h1") == "Mean Dice 0.556 over 4 cases"
     assert page.locator("figcaption > b").all_inner_texts() == ["invented", "<b>half", "perfect"]
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [768] * 3

@@ -117,14 +117,18 @@ def _score_pair(pair: Pair, labels: Labels, request: Request) -> Scored:
         truth, findings = opened.load(request.align)
         findings += _undeclared(truth, labels, opened.path)
         geometry = MaskGeometry(truth)
-        for side, path in enumerate(pair.predictions):
+        for side, path in enumerate(pair.paths):
             absent = None
             try:
                 if path is None:
                     folder = request.predictions[side]
                     raise BadCase("no-prediction", "the prediction is missing", _MISSING, folder)
                 predicted, warnings = load_prediction(
-                    path, pair.case, opened.reference, request.mappings[side], request.align
+                    pair.predictions[side],
+                    pair.case,
+                    opened.reference,
+                    request.mappings[side],
+                    request.align,
                 )
                 findings += [*set(warnings), *_undeclared(predicted, labels, path)]
             except BadCase as error:

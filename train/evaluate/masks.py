@@ -13,7 +13,7 @@ from prep.io.formats import open_scan
 from prep.io.scan import Scan, ScanRef
 from prep.masks.annotation import Mask
 from prep.masks.assemble import is_dicom_annotation, open_annotation, open_mask
-from prep.sources.case import Case, Choice, Structures
+from prep.sources.case import Annotations, Case, Choice, Structures
 from prep.voxels.load import faults_as_bad_case, in_one_frame
 from train.evaluate.matching import LabelMapping
 
@@ -52,6 +52,11 @@ def named_faults(path: str) -> Iterator[None]:
         raise files.unreadable(error) from None
 
 
+def first_path(mask: Annotations) -> str | None:
+    """Returns the path of a mask, or of its first structure, or None if there is no mask."""
+    return mask[0][1] if mask else None
+
+
 def truth_in_files(case: Case, predictions: Sequence[str | None]) -> Truth:
     """Opens the truth of a case that lies in files."""
     image = case.images[0] if case.images else None
@@ -59,15 +64,19 @@ def truth_in_files(case: Case, predictions: Sequence[str | None]) -> Truth:
 
 
 def load_prediction(
-    path: str, case: Case, reference: Sequence[Scan], mapping: LabelMapping, align: bool
+    parts: Annotations, case: Case, reference: Sequence[Scan], mapping: LabelMapping, align: bool
 ) -> tuple[Mask, list[Finding]]:
     """Reads a prediction onto the reference's grid, in the truth's label values."""
+    name, path = parts[0]
     with named_faults(path):
         structures: Structures = ()
-        if files.annotation_suffix(path) or is_dicom_annotation(path):
+        if name:
+            structures = tuple((name, 0) for name, _ in parts)
+        elif files.annotation_suffix(path) or is_dicom_annotation(path):
             named = open_annotation(path, "", reference, by_name=True)
             structures = () if isinstance(named, Scan) else tuple(named.structures)
-        opened = open_mask([("", path)], mapping.choice(case, structures), reference, align=align)
+        choice = mapping.choice(case, structures, has_only_names=bool(name))
+        opened = open_mask(parts, choice, reference, align=align)
         warnings = list(opened.warnings)
         mask = opened.load(None, warnings, is_drawn=False)
     if mapping.renumbered:

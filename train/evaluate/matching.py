@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from prep.core.findings import Finding, UsageError, first_few
 from prep.core.storage import Storage
-from prep.sources.case import Case, Choice, Labels, Pick, Structures
+from prep.sources.case import Annotations, Case, Choice, Labels, Pick, Structures, whole_mask
 from prep.sources.dataset_json import read_labels_file
 from prep.sources.spec import Entry, folded, is_nameless, plain_key
 from train.predict.sidecars import LABELS_FILE, read_labels
@@ -30,16 +30,17 @@ class LabelMapping:
     # False if the user has mapped the values, or the model is known to have several labels.
     may_be_binary: bool = False
 
-    def choice(self, case: Case, structures: Structures) -> Choice | None:
+    def choice(self, case: Case, structures: Structures, *, has_only_names: bool) -> Choice | None:
         """Chooses among a prediction's `structures`. Where names match, numbers do not count."""
         in_truth = {pick.value: pick.names for pick in case.choice.picks} if case.choice else {}
         numbers = {folded(name): number for name, number in structures}
         names = {
             value: [n for n in numbers if n in in_truth.get(value, ()) or entry.matches(n)]
+            or [n for n in numbers if plain_key(n) == plain_key(entry.label)]
             for value, entry in self.entries.items()
         }
         matched = set().union(*names.values())
-        goes_by_name = case.structures is not None or self.numbers is not None
+        goes_by_name = has_only_names or case.structures is not None or self.numbers is not None
         if not (numbers and names and (goes_by_name or matched)):
             return self.numbers
         if not goes_by_name:
@@ -48,7 +49,10 @@ class LabelMapping:
                 if names.get(numbers[name]) == []:
                     names[numbers[name]].append(name)
         picks = (Pick(value, self.entries[value].label, tuple(names[value])) for value in names)
-        return Choice(tuple(picks), by_name=True)
+        # Structures that overlap are painted as the truth's are.
+        as_truth = case.choice if case.choice and case.choice.by_name else None
+        smaller_wins = as_truth.smaller_wins if as_truth else has_only_names
+        return Choice(tuple(picks), by_name=True, smaller_wins=smaller_wins)
 
 
 def labels_beside(storage: Storage, folder: str) -> Labels | None:
@@ -121,6 +125,42 @@ def lacking_labels(source: str, truth: Labels, predicted: Labels) -> list[int]:
     return lacking
 
 
+def matched_files(
+    source: str, masks: Sequence[Annotations], cases: Sequence[Case], mapping: LabelMapping
+) -> tuple[list[Annotations], list[Finding]]:
+    """Keeps, where each structure has a file, those that become a label. Warns of labels with none.
+
+    If every case has one file of one name that is no label's, as `output` is, that is its mask.
+    """
+    names = sorted({name for mask in masks for name, _ in mask if name})
+    if not names:
+        return list(masks), []
+    kept, found = [], set[int]()
+    for mask, case in zip(masks, cases, strict=True):
+        structures = tuple((name, 0) for name, _ in mask if name)
+        choice = mapping.choice(case, structures, has_only_names=True)
+        picks = choice.picks if choice and choice.by_name else ()
+        found.update(pick.value for pick in picks if pick.names)
+        wanted = {name for pick in picks for name in pick.names}
+        # With no such file, the case is still predicted: as empty.
+        kept.append(tuple(part for part in mask if folded(part[0]) in wanted) or mask[:1])
+    if not found and len(names) == 1:
+        cause = f"{names[0]} is no label's name, so each file of that name is read as a whole mask"
+        warning = Finding("mask-values", cause, f"If it is one structure, {_MATCH_THEM}.", source)
+        return [whole_mask(mask[0][1]) if mask else () for mask in masks], [warning]
+    if not found:
+        true_labels = first_few((entry.label for entry in mapping.entries.values()), 12)
+        raise UsageError(
+            f"{source} has a file for each of {first_few(names, 12)}, but the truth has "
+            f"{true_labels or 'only numbers'}. Name the truth's labels with --labels, or "
+            f"{_MATCH_THEM}, as in 1={names[0]}."
+        )
+    lacking = [entry.label for value, entry in mapping.entries.items() if value not in found]
+    cause = f"no case has a file for {first_few(lacking)}, which counts as missed"
+    remedy = f"If only the names differ, {_MATCH_THEM}."
+    return kept, [Finding("mask-values", cause, remedy, source)] if lacking else []
+
+
 def maps_values(predicted_spec: Sequence[Entry]) -> bool:
     """Tells whether `--predicted-structures` gives the truth's labels by value, as in `4=3`."""
     return bool(predicted_spec) and all(entry.label.isdecimal() for entry in predicted_spec)
@@ -182,7 +222,8 @@ def _by_predicted_spec(
     labels = [entry.label for entry in spec]
     if maps_values(spec) and not set(labels) <= set(truth.values()):
         moved = {n: int(entry.label) for entry in spec for n in entry.values_in(predicted)}
-        return LabelMapping(true_entries, renumbered=moved)
+        named = {int(e.label): e for e in spec if not all(map(str.isdecimal, e.patterns))}
+        return LabelMapping({**true_entries, **named}, renumbered=moved)
     values = {folded(entry.label): value for value, entry in true_entries.items()}
     if set(map(folded, labels)) != values.keys():
         true_labels = first_few((entry.label for entry in true_entries.values()), 20)

@@ -1,47 +1,54 @@
 """Lists the truth's cases, finds each one's predictions, and settles how they are read."""
 
 import os
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import msgspec
 
-from prep.core.findings import Finding, UsageError, counted, first_few
-from prep.core.receipts import is_result, read_receipt
+from prep.core.findings import Finding, UsageError
 from prep.core.storage import Storage, require_local
 from prep.io import files
-from prep.io.nifti import mask_file_name
-from prep.sources.case import TEST, Case, Description, Labels, ListingOptions, Source, whole_mask
+from prep.sources.case import (
+    Annotations,
+    Case,
+    Contents,
+    Description,
+    Labels,
+    ListingOptions,
+    Source,
+    whole_mask,
+)
 from prep.sources.coded_ids import Aliases
+from prep.sources.columns import is_impersonal
 from prep.sources.dataset_json import read_labels_file
 from prep.sources.discover import is_published
 from prep.sources.headers import Headers
+from prep.sources.joined import with_columns, without_row
 from prep.sources.labels import as_painted
 from prep.sources.layouts.paired import image_folder
+from prep.sources.layouts.root import Root
 from prep.sources.listing import label_truth, list_truth
+from prep.sources.patients import with_patients
 from prep.sources.spec import Entry, read_spec
 from prep.sources.table import column_name
-from prep.sources.tree import scans_in
-from train.evaluate.masks import Truth, require_equal_grids, truth_in_files
+from train.evaluate.groups import BUILT_IN_COLUMNS, checked_columns, column_of, groups_of
+from train.evaluate.masks import Truth, first_path, require_equal_grids, truth_in_files
 from train.evaluate.matching import (
     LabelMapping,
     foreground,
     label_mapping,
     labels_beside,
     maps_values,
+    matched_files,
 )
+from train.evaluate.predictions import find_predictions, name_among, named_masks, scans_by_stem
 from train.evaluate.seen import seen_cases
 
 # The listing's warnings that bear on a score.
-_RELEVANT_WARNINGS = ("not-listed", "near-spelling", "partly-labelled", "mask-values")
+_RELEVANT_WARNINGS = ("not-listed", "near-spelling", "partly-labelled", "mask-values", "table")
 _MOST_GROUPS = 200
-_POSTFIX = re.compile(r"(.+)[_.-]([^\W\d_]+)")
-_USUAL_POSTFIX = re.compile(
-    r"(.+)[_.-](?:seg|segmentation|trans|pred|prediction|masks?|labels?|gt|out|output)", re.I
-)
 
 
 @dataclass(frozen=True)
@@ -60,20 +67,32 @@ class Request:
     align: bool = False
     by: tuple[str, ...] = ()
     predicted_structures: str | None = None
+    predicted_pattern: str | None = None
+    # If the predictions were made for this request: each model's name, and its digest.
+    models: tuple[tuple[str, str], ...] = ()
     # For each folder, how its masks become the labels. `find_pairs` settles it.
     mappings: tuple[LabelMapping, ...] = (LabelMapping(), LabelMapping())
 
+    @property
+    def titles(self) -> tuple[str, ...]:
+        """Names the predictions in the results. Two models go by their own names."""
+        return tuple(name for name, _ in self.models) if self.models[1:] else self.predictions
+
 
 class Pair(NamedTuple):
-    """A true case, with its prediction's path, or None, in each folder."""
+    """A true case, with its prediction's files, if any, in each folder."""
 
     case: Case
-    predictions: tuple[str | None, ...]
+    predictions: tuple[Annotations, ...]
     # For a case that lies in a data set's records, and not in files.
     stored: Callable[[], Truth] | None = None
 
+    @property
+    def paths(self) -> list[str | None]:
+        return list(map(first_path, self.predictions))
+
     def truth(self) -> Truth:
-        return self.stored() if self.stored else truth_in_files(self.case, self.predictions)
+        return self.stored() if self.stored else truth_in_files(self.case, self.paths)
 
 
 class Pairs(NamedTuple):
@@ -97,65 +116,60 @@ def find_pairs(storage: Storage, request: Request) -> tuple[Request, Pairs]:
     predicted_spec = read_spec(storage, spec_text) if spec_text else ()
     declared = [labels_beside(storage, folder) for folder in folders]
     model_labels = [as_painted(labels) if labels else None for labels in declared]
-    masks = [_masks_in(storage, folder) for folder in folders]
+    named = [named_masks(storage, folder) for folder in folders]
 
     planned = _planned(request, predicted_spec, model_labels[0])
-    source = _list_truth(storage, request, planned, masks[0])
+    source = _list_truth(storage, request, planned, named[0])
     for scan in (scan for case in source.cases for scan in case.scans if isinstance(scan, str)):
         require_local(scan)
     by = _group_columns(request, source)
-    cases = _with_images(source.cases, _masks_in(storage, request.images) if request.images else {})
-    warnings = [w for w in source.description.warnings if w.code in _RELEVANT_WARNINGS]
+    cases = _with_safe_columns(source, [*request.listing.keep_columns, *map(column_of, by)])
+    cases = _with_images(storage, cases, request.images) if request.images else cases
+    labels = source.description.labels or Labels({})
+    labels = msgspec.structs.replace(labels, ignore=request.ignore_label or labels.ignore)
 
-    paths = [_masks_of(cases, named) for named in masks]
+    output, cache = os.path.abspath(request.output), request.listing.cache
+    options = ListingOptions(label_pattern=request.predicted_pattern, output=output, cache=cache)
+    warnings: list[Finding] = []
     seen: set[str] = set()
-    for folder, named, used in zip(folders, masks, paths, strict=True):
-        warnings += _unused_masks(folder, named, set(used), request.truth, cases)
-        ids, doubts = seen_cases(storage, folder, cases, used, request.only_predicted)
+    sides, mappings = [], []
+    for folder, by_name, predicted in zip(folders, named, model_labels, strict=True):
+        found = find_predictions(storage, folder, by_name, options, cases, request.truth)
+        cases = list(map(_also_hiding, cases, found.hidden))
+        mapping = label_mapping(folder, labels, predicted, source.description.spec, predicted_spec)
+        masks, unmatched = matched_files(folder, found.masks, cases, mapping)
+        paths = list(map(first_path, masks))
+        ids, doubts = seen_cases(storage, folder, cases, paths, request.only_predicted)
         seen |= ids
-        warnings += doubts
+        warnings += [*found.warnings, *unmatched, *doubts, *mapping.warnings]
+        sides.append(masks)
+        mappings.append(mapping)
     trained_on = tuple(case.id for case in cases if case.id in seen)
     pairs = [
         Pair(case, tuple(predictions))
-        for case, *predictions in zip(cases, *paths, strict=True)
+        for case, *predictions in zip(cases, *sides, strict=True)
         if case.id not in seen and (any(predictions) or not request.only_predicted)
     ]
-    require_equal_grids(((pair.case, pair.predictions) for pair in pairs), request.align)
+    require_equal_grids(((pair.case, pair.paths) for pair in pairs), request.align)
 
-    labels = source.description.labels or Labels({})
-    labels = msgspec.structs.replace(labels, ignore=request.ignore_label or labels.ignore)
-    mappings = tuple(
-        label_mapping(folder, labels, predicted, source.description.spec, predicted_spec)
-        for folder, predicted in zip(folders, model_labels, strict=True)
-    )
-    warnings += [warning for mapping in mappings for warning in mapping.warnings]
+    has_numbers = any(not name for masks in sides for mask in masks for name, _ in mask)
+    of_truth = [
+        warning
+        for warning in source.description.warnings
+        if warning.code in _RELEVANT_WARNINGS
+        and (has_numbers or not warning.cause.startswith("the predictions' values"))
+    ]
     left_out = len(cases) - len(trained_on) - len(pairs)
-    request = replace(request, by=by, mappings=mappings)
-    return request, Pairs(pairs, labels, warnings, left_out, trained_on)
-
-
-def checked_columns(names: Sequence[str], known: Sequence[str], source: str) -> tuple[str, ...]:
-    """Returns the columns that `--by` names, and refuses any that `source` lacks."""
-    columns = tuple(dict.fromkeys(map(column_name, names)))
-    if unknown := [name for name in columns if name not in known]:
-        has = f"It has {first_few(known, 20)}." if known else "Give a CSV with that column."
-        raise UsageError(f"--by names {first_few(unknown)}, which is no column of {source}. {has}")
-    return columns
-
-
-def group_of(case: Case, column: str) -> str:
-    """Returns a case's value in a column of `--by`."""
-    built_in = {"patient": case.patient, "fold": "test" if case.fold == TEST else case.fold}
-    value = case.covariates.get(column, built_in.get(column))
-    return " ".join(str("" if value is None else value).split()) or "(empty)"
+    request = replace(request, by=by, mappings=tuple(mappings))
+    return request, Pairs(pairs, labels, of_truth + warnings, left_out, trained_on)
 
 
 def _group_columns(request: Request, source: Source) -> tuple[str, ...]:
     cases = source.cases
-    built_in = [n for n in ("patient", "fold") if any(getattr(c, n) is not None for c in cases)]
+    built_in = [n for n in BUILT_IN_COLUMNS if any(getattr(c, n) is not None for c in cases)]
     columns = checked_columns(request.by, [*source.description.columns, *built_in], request.truth)
     for column in columns:
-        count = len({group_of(case, column) for case in cases})
+        count = len(groups_of(cases, column))
         if count > _MOST_GROUPS:
             raise UsageError(
                 f"--by {column} would make {count:,} groups, over the limit of {_MOST_GROUPS}. "
@@ -179,7 +193,7 @@ def _list_truth(
         masks = {files.stem(path): path}
         declared = None
     elif _holds_plain_masks(storage, path, options):
-        masks = _masks_in(storage, path)
+        masks = scans_by_stem(storage, path)
         declared = labels_beside(storage, path)
     else:
         return list_truth(storage, path, options)
@@ -189,7 +203,12 @@ def _list_truth(
         for name, mask in masks.items()
     )
     source = Source(Description("plain masks", labels=declared), cases)
-    return label_truth(storage, source, options)
+    headers = Headers(storage, (), options.cache)
+    root = Root(storage, path, options, Contents(has_images=False), [], headers)
+    source, unjoined = with_columns(source, root)
+    source = without_row(source, unjoined, options.table)
+    unnamed = with_patients(source.cases, [""] * len(cases), "", to_convert=False)
+    return label_truth(storage, source.with_cases(unnamed), options)
 
 
 def _plain_case(name: str, path: str, coded: Sequence[str], predicted: Container[str]) -> Case:
@@ -223,104 +242,33 @@ def _holds_plain_masks(storage: Storage, folder: str, options: ListingOptions) -
     return not is_published(storage, folder)
 
 
-def _with_images(cases: Sequence[Case], images: Mapping[str, str]) -> list[Case]:
-    """Gives each case the scan of `--images` that is named after it."""
-    paths = [_named_after(images, case.id, f"{case.id}_0000", *case.other_ids) for case in cases]
+def _with_safe_columns(source: Source, named: Sequence[str]) -> list[Case]:
+    """Keeps the columns that conversion would store, and those that the user has `named`."""
+    cases, asked_for = source.cases, set(map(column_name, named))
+    patients = [case.patient or case.id for case in cases]
+    kept = [
+        name
+        for name in source.description.columns
+        if name in asked_for
+        or is_impersonal(name, [case.covariates.get(name, "") for case in cases], patients)
+    ]
     return [
-        msgspec.structs.replace(case, images=(path,)) if path else case
-        for case, path in zip(cases, paths, strict=True)
+        msgspec.structs.replace(case, covariates={n: case.covariates.get(n, "") for n in kept})
+        for case in cases
     ]
 
 
-def _unused_masks(
-    folder: str,
-    masks: Mapping[str, str],
-    used: Container[str | None],
-    truth: str,
-    cases: Sequence[Case],
-) -> list[Finding]:
-    """Warns of predictions that fit no case, and refuses a folder in which none fits."""
-    unused = [name for name, path in masks.items() if path not in used]
-    if len(unused) == len(masks):
-        raise UsageError(
-            f"{folder} holds {first_few(unused, 3)}, but the cases of {truth} are "
-            f"{first_few((case.id for case in cases), 3)}. Name each mask after its case."
-        )
-    cause = f"{counted(len(unused), 'prediction')} with no truth, not scored: {first_few(unused)}"
-    return [Finding("no-truth", cause, "Check their names.", folder)] if unused else []
+def _also_hiding(case: Case, parts: Sequence[str]) -> Case:
+    return msgspec.structs.replace(case, hidden=(*case.hidden, *parts))
 
 
-def _masks_in(storage: Storage, folder: str) -> dict[str, str]:
-    """Returns each file's path by its stem. MONAI puts each mask in a folder named for its scan."""
-    named: dict[str, str] = {}
-
-    def made_from(path: str) -> str:
-        receipt = read_receipt(storage, path)
-        is_predicted = is_result(storage, path, "predict", unchanged=True)
-        return receipt.made_from if receipt and is_predicted else path
-
-    paths = scans_in(storage, folder) or [
-        path
-        for name in storage.list(folder).folders
-        for path in scans_in(storage, os.path.join(folder, name))
-        if files.stem(path).startswith(name)
-    ]
-    for path in paths:
-        other = named.setdefault(files.stem(path), path)
-        # `predict` may have written one mask in several formats.
-        if other != path and made_from(other) != made_from(path):
-            raise UsageError(f"{other} and {path} are named after one case. Remove one.")
-    if not named:
+def _with_images(storage: Storage, cases: Sequence[Case], folder: str) -> list[Case]:
+    """Gives each case the scan of `--images` that is named after it."""
+    images = scans_by_stem(storage, folder)
+    if not images:
         raise UsageError(f"{folder} is not a folder that holds masks or scans. Check the path.")
-    return named
-
-
-def _named_after(paths: Mapping[str, str], *ids: str) -> str | None:
-    names = (name for id in ids for name in (files.stem(mask_file_name(id)), id))
-    return next((paths[name] for name in names if name in paths), None)
-
-
-def _masks_of(cases: Sequence[Case], masks: Mapping[str, str]) -> list[str | None]:
-    """Finds each case's mask.
-
-    If none bears a case's id, they may be named as MONAI names them: after the scan's file, with a
-    postfix.
-    """
-    ids = _distinct([[case.id, *case.other_ids] for case in cases])
-    paths = [_named_after(masks, *names) for names in ids]
-    if any(paths):
-        return paths
-    bare = _without_postfix(masks)
-    paths = []
-    for case, names in zip(cases, _distinct(list(map(_aliases, cases))), strict=True):
-        fitting = sorted({path for name in names for path in bare.get(name, ())})
-        if len(fitting) > 1:
-            raise UsageError(f"{fitting[0]} and {fitting[1]} both fit case {case.id}. Remove one.")
-        paths.append(fitting[0] if fitting else None)
-    return paths
-
-
-def _aliases(case: Case) -> list[str]:
-    bare = _USUAL_POSTFIX.fullmatch(case.id)
-    stems = (files.stem(str(image)) for image in case.images[:1])
-    return [case.id, *case.other_ids, f"{case.id}_0000", *stems, *(bare.groups() if bare else ())]
-
-
-def _distinct(names: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Keeps each case's first name, and those of its others that no other case has."""
-    cases = Counter(name for case_names in names for name in set(case_names))
-    return [[first, *(name for name in others if cases[name] == 1)] for first, *others in names]
-
-
-def _without_postfix(masks: Mapping[str, str]) -> dict[str, list[str]]:
-    """Groups the paths by their stems without a postfix.
-
-    An unusual postfix counts only if all masks share it, as `_ED` beside `_ES` is no postfix.
-    """
-    endings = {match[2] if (match := _POSTFIX.fullmatch(stem)) else stem for stem in masks}
-    pattern = _POSTFIX if len(endings) == 1 < len(masks) else _USUAL_POSTFIX
-    bare = defaultdict(list)
-    for stem, path in masks.items():
-        match = pattern.fullmatch(stem)
-        bare[match[1] if match else stem].append(path)
-    return bare
+    names = [name_among(images, case.id, f"{case.id}_0000", *case.other_ids) for case in cases]
+    return [
+        msgspec.structs.replace(case, images=(images[name],)) if name else case
+        for case, name in zip(cases, names, strict=True)
+    ]

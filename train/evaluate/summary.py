@@ -1,6 +1,5 @@
 """Summarises every measure for each folder of predictions, their difference, and each group."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +7,9 @@ import msgspec
 import numpy as np
 
 from train.evaluate.cases import Scored
-from train.evaluate.pairs import Request, group_of
+from train.evaluate.groups import column_of, groups_of
+from train.evaluate.pairs import Request
+from train.evaluate.ranking import RankedCase, by_change
 from train.score.dice import (
     CaseScores,
     Mean,
@@ -71,41 +72,39 @@ class Evaluation:
     """The cases that were scored, and their means.
 
     `folders` has a summary of each folder and, with two, a third of their difference. `groups` has
-    the same by column and value, with the lowest mean Dice or difference first.
+    the same by column and value, with ranges in order, and else the lowest mean Dice or difference
+    first. With two folders, `changes` has the cases, from the first's largest loss on.
     """
 
     scored: Sequence[Scored]
     structures: Sequence[ScoredStructure]
     folders: list[FolderScores]
     groups: dict[str, dict[str, list[FolderScores]]]
+    changes: list[RankedCase]
 
 
 def evaluation_of(
     scored: Sequence[Scored], structures: Sequence[ScoredStructure], request: Request
 ) -> Evaluation:
     """Averages the scores over all cases, and over each group that `request.by` makes."""
-    folders = request.predictions
+    folders = request.titles
     whole = [_cohort_means(scored, structures, side, None) for side in range(len(folders))]
 
-    def of_groups(column: str) -> dict[str, list[FolderScores]]:
-        groups = {}
-        for value, cases in _grouped(scored, column).items():
+    def of_groups(by: str) -> dict[str, list[FolderScores]]:
+        summaries, order = {}, {}
+        for value, members, rank in groups_of([case.pair.case for case in scored], by):
+            cases = [scored[place] for place in members]
             means = [_cohort_means(cases, structures, *side) for side in enumerate(whole)]
-            groups[value] = _summaries(cases, structures, folders, means)
-        return dict(sorted(groups.items(), key=lambda item: (item[1][-1].mean_dice or 0, item[0])))
+            summaries[value] = _summaries(cases, structures, folders, means)
+            order[value] = rank, summaries[value][-1].mean_dice or 0, value
+        return {value: summaries[value] for value in sorted(order, key=order.__getitem__)}
 
-    groups = {column: of_groups(column) for column in request.by} if scored else {}
-    return Evaluation(scored, structures, _summaries(scored, structures, folders, whole), groups)
-
-
-def _grouped(scored: Sequence[Scored], column: str) -> dict[str, list[Scored]]:
-    """Groups the cases by a column. As for covariates, letter case makes no new group."""
-    groups = defaultdict(list)
-    spellings: dict[str, str] = {}
-    for case in scored:
-        value = group_of(case.pair.case, column)
-        groups[spellings.setdefault(value.casefold(), value)].append(case)
-    return groups
+    groups: dict[str, dict[str, list[FolderScores]]] = {}
+    for by in request.by if scored else ():
+        groups[by if column_of(by) in groups else column_of(by)] = of_groups(by)
+    summaries = _summaries(scored, structures, folders, whole)
+    changes = by_change(scored, structures) if len(folders) == 2 else []
+    return Evaluation(scored, structures, summaries, groups, changes)
 
 
 def _cohort_means(

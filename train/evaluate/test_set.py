@@ -1,8 +1,7 @@
-"""`voxshard test`: predicts the test cases from their records, and scores as `evaluate` does."""
+"""`test` and `compare`: predict the test cases from their records, and score as `evaluate` does."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -27,10 +26,11 @@ from train.config.targets import Targets
 from train.config.trained_on import TrainedOn
 from train.data.dataset import Data, open_data
 from train.evaluate.cases import Scored, score_pair
+from train.evaluate.groups import checked_columns
 from train.evaluate.masks import Truth
 from train.evaluate.matching import LabelMapping, foreground, label_mapping, lacking_labels
 from train.evaluate.other_plan import check_plans, input_for
-from train.evaluate.pairs import Pair, Pairs, Request, checked_columns
+from train.evaluate.pairs import Pair, Pairs, Request
 from train.evaluate.run import claim_report, write_report
 from train.predict.ensemble import Ensemble, open_ensemble
 from train.predict.runtime import RunOptions, start_predictor
@@ -51,6 +51,7 @@ _Prediction = tuple[Record, list[Segmentation | Finding]]
 class _Side(NamedTuple):
     """A model to score, with the folder for its masks and the true labels that it is `lacking`."""
 
+    name: str
     folder: str
     ensemble: Ensemble
     trained_on: TrainedOn
@@ -73,12 +74,35 @@ def score_test_set(
     data = open_data(path)
     outputs = Outputs(Storage(), "test", overwrite, named_results(data.storage, data.path))
     by_folder = {os.path.join(output, _MASKS_FOLDER): models}
-    with scored_test_set(outputs, data, by_folder, output, running, tolerance_mm, by) as scored:
-        write_report(outputs, *scored)
+    _score(outputs, data, by_folder, output, running, tolerance_mm, by)
 
 
-@contextmanager
-def scored_test_set(
+def compare_models(
+    models: Sequence[str],
+    path: str,
+    output: str,
+    running: RunOptions,
+    tolerance_mm: float,
+    by: Sequence[str],
+    *,
+    overwrite: bool,
+) -> None:
+    """Writes two models' masks and scores, and the first's scores minus the second's."""
+    if len(models) != 2:
+        raise UsageError(
+            f"compare takes two models, and was given {len(models)}. Give --model twice, as in "
+            "--model new --model old."
+        )
+    data = open_data(path)
+    outputs = Outputs(Storage(), "compare", overwrite, named_results(data.storage, data.path))
+    by_folder = {
+        os.path.join(output, f"{_MASKS_FOLDER}-{number}"): [model]
+        for number, model in enumerate(models, 1)
+    }
+    _score(outputs, data, by_folder, output, running, tolerance_mm, by)
+
+
+def _score(
     outputs: Outputs,
     data: Data,
     models: Mapping[str, Sequence[str]],
@@ -86,11 +110,10 @@ def scored_test_set(
     running: RunOptions,
     tolerance_mm: float,
     by: Sequence[str],
-) -> Iterator[tuple[Request, Pairs, list[Scored]]]:
+) -> None:
     """Scores models on the test cases that none has seen, and on the labels that all of them have.
 
-    `models` has each model's paths, by the folder in `output` that gets its masks. It yields what
-    `write_report` takes, while `output` is locked.
+    `models` has each model's paths, by the folder in `output` that gets its masks.
     """
     require_local(output)
     if not data.manifest.test:
@@ -112,6 +135,7 @@ def scored_test_set(
         ListingOptions(),
         tolerance_mm=tolerance_mm,
         by=checked_columns(by, data.manifest.columns, data.path),
+        models=tuple((side.name, side.ensemble.digest) for side in sides),
         mappings=tuple(side.mapping for side in sides),
     )
     overlaps = [overlap(side.trained_on, cohort) for side in sides]
@@ -120,7 +144,7 @@ def scored_test_set(
     lacking = {value for side in sides for value in side.lacking}
     if lacking and lacking == foreground(labels).keys():
         raise UsageError(f"the models and {data.path} have no label in common.")
-    claim_report(outputs, output, by=request.by)
+    claim_report(outputs, output, by=request.by, is_paired=len(models) == 2)
     for folder in models:
         masks = (os.path.join(folder, mask_file_name(id)) for id in new)
         outputs.claim([*masks, labels_path(folder), trained_on_path(folder)])
@@ -130,13 +154,14 @@ def scored_test_set(
         id = record.case_id
         paths = [os.path.join(folder, mask_file_name(id)) for folder in models]
         failures = []
-        for path, mask in zip(paths, masks, strict=True):
+        for side, path, mask in zip(sides, paths, masks, strict=True):
             if isinstance(mask, Finding):
-                failures.append(replace(mask, cause=f"{mask.cause}, so it gets the worst scores"))
+                cause = f"{mask.cause}, so it gets the worst scores"
+                failures.append(replace(mask, cause=cause, file=mask.file or side.name))
             else:
                 outputs.write(path, mask.encode(NIFTI))
         written = tuple(
-            None if isinstance(mask, Finding) else path
+            () if isinstance(mask, Finding) else whole_mask(path)
             for path, mask in zip(paths, masks, strict=True)
         )
         case = Case(id, (), whole_mask(data.path), record.patient, covariates=record.covariates)
@@ -158,7 +183,7 @@ def scored_test_set(
         results.sort(key=lambda result: result.pair.case.id)
         warnings = [*dict.fromkeys(doubt for shared in overlaps for doubt in shared.doubts)]
         warnings += [warning for side in sides for warning in side.warnings]
-        yield request, Pairs([], labels, warnings, 0, tuple(sorted(seen))), results
+        write_report(outputs, request, Pairs([], labels, warnings, 0, tuple(sorted(seen))), results)
 
 
 def _side(folder: str, model: str, ensemble: Ensemble, data: Data, labels: Labels) -> _Side:
@@ -178,7 +203,9 @@ def _side(folder: str, model: str, ensemble: Ensemble, data: Data, labels: Label
     shared = {value: name for value, name in labels.names.items() if value not in lacking}
     mapping = label_mapping(model, replace(labels, names=shared), predicted)
     trained_on = trained_on_by(Storage(), ensemble.runs, ensemble.configs, data.manifest)
-    return _Side(folder, ensemble, trained_on, mapping, lacking, [*warnings, *mapping.warnings])
+    return _Side(
+        model, folder, ensemble, trained_on, mapping, lacking, [*warnings, *mapping.warnings]
+    )
 
 
 def _true_labels(plan: Plan, targets: Targets) -> Labels:

@@ -126,8 +126,8 @@ def interval_text(estimate: Estimate, spec: str = ".3f") -> str:
 
 def uncertainty(scores: Scores) -> str:
     """Says in a sentence how far the mean Dice may be from that of all such patients."""
-    if scores.overall is None:
-        return "Its interval was not recorded."
+    if scores.overall is None or scores.mean_dice is None:
+        return "It has no interval."
     if limits := interval_text(scores.overall.dice):
         return f"Its 95% interval is {limits}, from {counted(scores.patient_count, 'patient')}."
     return (

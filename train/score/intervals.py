@@ -101,11 +101,13 @@ def estimates(
     counts = np.where(np.isnan(means), 0, has_score.sum(axis=0))
     lows, highs = intervals(cohort, minus, ceilings)
 
-    def estimate(*at: int) -> Estimate:
+    def estimate(row: int, metric: int) -> Estimate:
+        at = row, metric
         if not counts[at]:
             return Estimate(None, 0)
         limits = (None, None) if np.isnan(lows[at]) else (float(lows[at]), float(highs[at]))
-        return Estimate(float(means[at]), int(counts[at]), *limits, *_spread(by_case[:, *at]))
+        spread = _spread(by_case[:, row, metric])
+        return Estimate(float(means[at]), int(counts[at]), *limits, *spread)
 
     rows, metrics = means.shape
     return [[estimate(row, metric) for metric in range(metrics)] for row in range(rows)]
