@@ -104,7 +104,13 @@ def export(options: ExportOptions) -> int:
 
     if loaded_backend() is None:
         start_tensorflow()
-    export_model(options.model, options.output, onnx=options.onnx, overwrite=options.overwrite)
+    export_model(
+        options.model,
+        options.output,
+        onnx=options.onnx,
+        overwrite=options.overwrite,
+        trust_code=options.trust_code,
+    )
     return 0
 
 
@@ -131,13 +137,16 @@ def run_options_of(options: InferenceOptions) -> "RunOptions":
     if options.backend in BACKENDS:
         choose_backend(options.backend)
     if not isinstance(options, PredictOptions):
-        return RunOptions(options.backend, precision=options.precision)
+        return RunOptions(
+            options.backend, precision=options.precision, trust_code=options.trust_code
+        )
     return RunOptions(
         options.backend,
         mirror=not options.no_mirror,
         clean_up=not options.no_clean_up,
         precision=options.precision,
         whole_scan=options.whole_scan,
+        trust_code=options.trust_code,
     )
 
 
