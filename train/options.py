@@ -242,6 +242,7 @@ class ExportOptions(ModelOptions):
         "also write model.onnx; default: if the onnx extra is installed",
         action=BooleanOptionalAction,
     )
+    scores: str | None = flag("the output of test, whose scores go on the model card", "DIR")
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from train.config.run_folder import (
 from train.config.user_code import blamed_on
 from train.export.card import covariate_columns, model_card
 from train.export.own_graph import ONNX_EXTRA, own_graph
+from train.predict.code_table import TABLE_FILE
 from train.predict.ensemble import (
     CARD_FILE,
     Ensemble,
@@ -50,6 +51,7 @@ def export_model(
     onnx: bool | None = None,
     overwrite: bool = False,
     trust_code: bool = False,
+    scores: Path | None = None,
 ) -> None:
     """Writes a folder that predicts with no TensorFlow or JAX, as `voxshard export` does.
 
@@ -63,6 +65,7 @@ def export_model(
         overwrite: Whether to replace files that no export wrote, or that were edited since.
         trust_code: Whether to import the function that the model names, if its network has layers
             of its own. Only the SavedModel and `model.onnx` need it.
+        scores: The folder that `voxshard test` wrote for this model, for the model card.
 
     Returns:
         Nothing. Give `output` to `Segmenter`.
@@ -86,7 +89,7 @@ def export_model(
     # Keras keeps one back end for the life of a process.
     has_graph = onnx or (is_installed("tensorflow") and loaded_backend() != "jax")
     ensemble = open_ensemble(storage, models)
-    card = model_card(storage, models, ensemble)
+    card = model_card(storage, models, ensemble, os.fspath(scores) if scores else None)
     outputs = Outputs(storage, "export", overwrite)
     has_own = any(config.settings.own for config in ensemble.configs)
     lacks_code = ensemble.needs_code and not (trust_code or onnx or ensemble.without_graph)
@@ -169,6 +172,8 @@ def _write_predictor(storage: Storage, folder: str, ensemble: Ensemble) -> None:
         storage.write(os.path.join(folder, run, CONFIG_FILE), json_text(config))
         with storage.create(os.path.join(folder, run, WEIGHTS_FILE)) as file:
             write_arrays(file, weights)
+    if ensemble.table_path:
+        storage.write(os.path.join(folder, TABLE_FILE), storage.read(ensemble.table_path))
     listed = EnsembleFile(MODEL_VERSION, tuple(runs), ensemble.clean_up)
     storage.write(os.path.join(folder, ENSEMBLE_FILE), json_text(listed))
 

@@ -13,6 +13,7 @@ import xxhash
 from prep.core.findings import Finding, UsageError, first_few
 from prep.core.plan import Axes, Plan, StrictStruct
 from prep.core.storage import Path, Storage, check_version, read_json
+from prep.io.dicom.codes import CodeTable
 from train.config.covariates import Row, columns_of, covariate_warnings
 from train.config.formats import MODEL_VERSION, export_without_predictor
 from train.config.run_folder import (
@@ -27,6 +28,7 @@ from train.config.run_folder import (
 )
 from train.config.targets import Targets
 from train.predict.clean_up import CleanUpRule, rules_of
+from train.predict.code_table import TABLE_FILE, read_code_table
 
 CARD_FILE = "model-card.md"
 BEFORE_CLEAN_UP_FILE = "validation/metrics-before-clean-up.json"
@@ -52,6 +54,11 @@ class Ensemble:
     is_export: bool = False
     # By run: the ONNX of a user's own network, if it has one.
     graphs: dict[str, bytes] = field(default_factory=dict)
+    # What the user calls it: its folder's name.
+    name: str = ""
+    # The first structures.csv in its folders, if any, and that file's rows.
+    table_path: str = ""
+    code_table: CodeTable = field(default_factory=dict)
 
     @property
     def plan(self) -> Plan:
@@ -81,13 +88,19 @@ class Ensemble:
     @cached_property
     def digest(self) -> str:
         """Gives a hash of everything in the model that could change a mask."""
-        digest = xxhash.xxh3_128(msgspec.json.encode([self.configs, self.clean_up]))
-        for weights in self.weights:
-            for name in sorted(weights):
-                digest.update(weights[name].tobytes())
+        digest = xxhash.xxh3_128(msgspec.json.encode([self.configs, self.clean_up, self.id]))
         for graph in self.graphs.values():
             digest.update(graph)
         return digest.hexdigest()
+
+    @cached_property
+    def id(self) -> str:
+        """Gives a short hash of the weights alone, which an export or a later release keeps."""
+        digest = xxhash.xxh3_128()
+        for weights in self.weights:
+            for name in sorted(weights):
+                digest.update(weights[name].tobytes())
+        return digest.hexdigest()[:12]
 
 
 def model_paths(model: Path | Sequence[Path]) -> list[str]:
@@ -99,6 +112,13 @@ def model_paths(model: Path | Sequence[Path]) -> list[str]:
             "voxshard.save_model(model, data, folder), and give that folder."
         )
     return [os.fspath(path) for path in paths]
+
+
+def model_name(model: str) -> str:
+    """Names a model by its folder, or by the output of `run` that holds it."""
+    parent, name = os.path.split(os.path.abspath(model))
+    is_part = name in ("model", "export") and os.path.isdir(os.path.join(parent, "data", "shards"))
+    return os.path.basename(parent) if is_part else name
 
 
 def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = True) -> Ensemble:
@@ -141,8 +161,19 @@ def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = T
         for run, config in zip(runs, configs, strict=True)
         if config.settings.own and storage.is_file(path := os.path.join(run, GRAPH_FILE))
     }
-    is_export = set(folders).isdisjoint(models)
-    return Ensemble(tuple(runs), tuple(configs), weights, rules[0], is_export, graphs)
+    tables = (os.path.join(folder, TABLE_FILE) for folder in (*models, *folders))
+    table = next(filter(storage.is_file, tables), "")
+    return Ensemble(
+        tuple(runs),
+        tuple(configs),
+        weights,
+        rules[0],
+        is_export=set(folders).isdisjoint(models),
+        graphs=graphs,
+        name="+".join(map(model_name, models)),
+        table_path=table,
+        code_table=read_code_table(storage, table) if table else {},
+    )
 
 
 def _folder_of(storage: Storage, model: str) -> str:
