@@ -81,6 +81,7 @@ def _run(options: WholeRunOptions) -> int:
         ExportOptions(
             model=(folders.model,),
             output=folders.export,
+            scores=folders.test if manifest.test else None,
             trust_code=trusts,
             overwrite=options.overwrite,
         )
@@ -168,17 +169,17 @@ def _check_training(folders: "RunFolders") -> None:
 
 def _check_data(folders: "RunFolders") -> None:
     """Refuses records that a fine-tuning could not start on, while the model is in its place."""
-    from prep.cohort.unlike import REPLAN
     from train.config.covariates import learn_encoding
     from train.config.targets import targets_of
     from train.data.dataset import open_data
 
     data, requested = open_data(folders.data), folders.requested
-    if new := [entry for entry in data.manifest.rejected if REPLAN in entry.remedy]:
+    if new := [entry for entry in data.manifest.rejected if entry.code == "mask-values"]:
         raise UsageError(
-            f"the masks of {first_few(entry.case for entry in new)} do not fit the plan: "
-            f"{new[0].reason}. To add that structure, pass --replan. Otherwise correct the masks, "
-            "or --exclude those cases. The model is left as it was."
+            f"the masks of {first_few(entry.case for entry in new)} hold values that the study "
+            "has no label for, so the model is left as it was. To add that structure, pass "
+            "--replan, and name it wherever the other labels are declared. Otherwise correct the "
+            "masks, or --exclude those cases."
         )
     training = data.training(requested.fold)
     targets = targets_of(data.plan, requested.ignore_label, requested.regions)
