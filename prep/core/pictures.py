@@ -13,7 +13,6 @@ from prep.core.grid import (
     Box,
     Grid,
     Shape,
-    Spacing,
     as_shape,
     bounding_box,
     box_between,
@@ -86,7 +85,7 @@ def three_views(
     image: np.ndarray,
     classes: np.ndarray,
     values: Sequence[int],
-    grid: Grid | Spacing,
+    grid: Grid,
     pixels: int,
     point: Shape | None = None,
     over: Sequence[np.ndarray] = (),
@@ -95,10 +94,8 @@ def three_views(
 
     The patient's right is on the left, as is the front in the sagittal view. `grid` gives the
     volume's directions and spacing, in any axis order. Letters name the sides, unless it has no
-    orientation or is only a spacing. `over` has further volumes of classes, drawn on top.
+    orientation. `over` has further volumes of classes, which are drawn on top.
     """
-    if not isinstance(grid, Grid):
-        grid = Grid(image.shape, np.diag([*grid, 1]), is_oriented=False)
     to_ras = grid.orientation_to()
     first = np.array(point or busiest_point(classes))
     at = to_ras.box(box_between(first, first + 1), image.shape)

@@ -132,7 +132,7 @@ def model_card(
 
 def _origin(ensemble: Ensemble) -> Iterator[str]:
     """Says which model this is, and what each of its networks came from."""
-    yield f"Its id is `{ensemble.digest[:12]}`, which its DICOM results carry too.\n"
+    yield f"Its id is `{ensemble.id}`, which its DICOM results carry too.\n"
     yield "| Network | Trained with | Labelled cases | Started from |\n|---|---|---|---|"
     for number, config in enumerate(ensemble.configs, 1):
         version = f"voxshard {config.release}" if config.release else _UNRECORDED
@@ -214,6 +214,9 @@ def _test_scores(storage: Storage, folder: str | None, ensemble: Ensemble) -> It
             f"the scores in {folder} are not those of this model. Run voxshard test with it, and "
             "give that output."
         )
+    if not scores.cases:
+        yield "It has no test score, as it was trained on every patient of the test set.\n"
+        return
     patients = counted(scores.patient_count, "patient")
     yield f"Mean Dice on the test set: {counted(len(scores.cases), 'case')} of {patients}.\n"
     yield from _score_table("Test set", scores, scores.overall)
@@ -221,8 +224,10 @@ def _test_scores(storage: Storage, folder: str | None, ensemble: Ensemble) -> It
 
 def _score_table(title: str, scores: Summary, overall: Mean | None) -> Iterator[str]:
     kind = "regions" if scores.regions else "labels"
-    rows = [(mean.name, mean.mean_dice, mean.count, mean) for mean in scores.structures]
-    rows.append((f"Mean of {kind}", scores.mean_dice, len(scores.cases), overall))
+    rows: list[tuple[str, float | None, int, Mean | None]] = [
+        *((mean.name, mean.mean_dice, mean.count, mean) for mean in scores.structures),
+        (f"Mean of {kind}", scores.mean_dice, len(scores.cases), overall),
+    ]
     yield f"| {title} | Dice | Cases | 95% interval |\n|---|---|---|---|"
     for name, dice, count, mean in rows:
         interval = interval_text(mean.dice) if mean else ""

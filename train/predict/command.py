@@ -18,6 +18,7 @@ from prep.core.secret import own_secret
 from prep.core.storage import Storage, absolute, require_local
 from prep.core.threads import map_in_background
 from prep.io import files
+from prep.io.dicom.codes import codings_of
 from prep.io.files import unreadable
 from prep.io.formats import open_scan
 from prep.io.nifti import nifti_bytes
@@ -43,6 +44,7 @@ from train.backend.memory import LOWER_FOR_PREDICTION, explained_if_out_of_memor
 from train.config.covariates import columns_of, require_columns
 from train.config.lineage import trained_on_by
 from train.config.targets import Targets
+from train.predict.code_table import TABLE_FILE
 from train.predict.ensemble import Ensemble, open_ensemble
 from train.predict.folder import (
     PROBABILITIES_FOLDER,
@@ -252,6 +254,8 @@ def predict_source(
     recipe = repr(
         (ensemble.digest, options.align, running.mirror, running.precision, running.whole_scan)
     )
+    if ensemble.code_table:
+        recipe += repr(ensemble.code_table)
     outputs = Outputs(storage, "predict", options.overwrite)
     output = MaskFolder(
         outputs, folder, recipe, options.probabilities, formats, absolute(source), own_secret()
@@ -260,6 +264,8 @@ def predict_source(
     corrected = output.claim(cases, chain([source], case_files(storage, cases)), *tables)
     _require_same_labels(output, cases, ensemble.targets)
     logger.info(f"Found {counted(len(cases), 'scan')}.")
+    if set(formats) & set(DICOM_FORMATS):
+        _tell_of_uncoded(ensemble, models[0])
 
     # The networks load on first use, so that a finished folder does not wait for a back end.
     segmenter = Segmenter.of(ensemble, partial(start_predictor, ensemble, running))
@@ -339,6 +345,15 @@ def _require_dicom_scans(storage: Storage, formats: Sequence[str], cases: Sequen
             f"{counted(len(others), 'scan')} in another format: {first_few(others)}. Give the "
             "original series, or use --format nifti or seg.nrrd."
         )
+
+
+def _tell_of_uncoded(ensemble: Ensemble, model: str) -> None:
+    """Names the labels that DICOM results can give no code."""
+    labels = ensemble.targets.labels
+    coded = zip(labels[1:], codings_of(labels, ensemble.code_table), strict=True)
+    if uncoded := [label.name for label, coding in coded if not coding.term]:
+        table = ensemble.table_path or os.path.join(model, TABLE_FILE)
+        logger.info(f"No DICOM code is known for {first_few(uncoded)}. {table} can give one.")
 
 
 def _require_same_labels(output: MaskFolder, cases: Sequence[Case], targets: Targets) -> None:

@@ -150,7 +150,10 @@ class Segmentation:
             )
         in_ras_order = self.source.orientation.undo(self.cleaned.classes)
         in_file_order = scan.grid.orientation_to().undo(in_ras_order)
-        segments = Segments(in_file_order, self._targets.labels, scan, self._ensemble.digest[:12])
+        model = self._ensemble
+        segments = Segments(
+            in_file_order, self._targets.labels, scan, model.id, model.name, model.code_table
+        )
         if format == SEG_NRRD:
             return seg_nrrd(segments)
         # On demand, as highdicom takes longer to import than a small scan takes to predict.
