@@ -194,6 +194,8 @@ def _convert(options: WholeRunOptions, folders: "RunFolders") -> int:
 
     try:
         into_data = replace(options, output=folders.data)
+        if folders.keeps_records() and not folders.requested.unlabelled:
+            return prep.cli.convert(into_data, keep_records="labelled")
         return prep.cli.convert(into_data, keep_records=folders.keeps_records())
     except UsageError as error:
         if str(error) != RECORDS_WOULD_CHANGE:

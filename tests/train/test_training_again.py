@@ -19,6 +19,7 @@ from tests.helpers import (
     convert,
     folds,
     records,
+    save,
     volumes,
     write_csv,
 )
@@ -199,3 +200,23 @@ def test_run_into_a_new_folder_keeps_the_parents_folds_and_exclusions(tmp_path, 
     assert voxshard_run(tmp_path, rows, "--init", first, output=second) == 0
     assert folds(second / "data").items() > folds(first / "data").items()
     assert len(records(second / "data")) == 8 and contents(first) == before
+
+
+@pytest.mark.slow
+def test_run_notices_new_unlabelled_scans_only_if_it_trains_on_them(tmp_path, capsys):
+    rows, archive = cohort(tmp_path, 3), tmp_path / "archive"
+    both, alone = tmp_path / "both", tmp_path / "alone"
+
+    def run(output, *flags):
+        return voxshard_run(tmp_path, rows, "--unlabelled", archive, *flags, output=output)
+
+    save(archive / "u20.nii.gz", volumes(20)[0])
+    assert run(both) == run(alone, "--no-unlabelled") == 0
+    save(archive / "u21.nii.gz", volumes(21)[0])
+    assert run(alone, "--no-unlabelled") == 0 and "u21" in records(alone / "data")
+    assert "finished already" in capsys.readouterr().out
+    assert run(both) == 2 and "u21" not in records(both / "data")
+    for number in (22, 23):
+        assert run(both, "--init", both) == run(both, "--init", both) == 0
+        save(archive / f"u{number}.nii.gz", volumes(number)[0])
+    assert sorted(path.name for path in both.glob("earlier/*")) == ["1", "2"]
