@@ -108,6 +108,7 @@ def export(options: ExportOptions) -> int:
         options.model,
         options.output,
         onnx=options.onnx,
+        scores=options.scores,
         overwrite=options.overwrite,
         trust_code=options.trust_code,
     )

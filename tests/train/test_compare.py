@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -49,6 +51,23 @@ def test_two_models_are_compared_on_the_cases_and_labels_that_they_share(
     assert all(row["patient"] == row["case"] == f"c{row['age']}" for row in rows)
     assert (tmp_path / "out/report.html").read_text().count("<img") == min(6, 9 - len(seen))
     assert (tmp_path / "out/masks-2/c31.nii.gz").exists()
+
+
+def test_a_case_that_any_fold_of_either_model_saw_is_left_out(run, tmp_path, capsys):
+    variant(run, tmp_path / "folds/fold_0")
+    listed = {"format_version": 3, "runs": ["fold_0"], "clean_up": {}}
+    (tmp_path / "folds/ensemble.json").write_text(json.dumps(listed))
+    stranger = variant(run, tmp_path / "stranger", lambda config: config.update(trained_on={}))
+    rows = read_csv(run.parent / "cases.csv")
+    held_out = {case["case"] for case in read_json(run / "validation/metrics.json")["cases"]}
+    for row in rows:
+        row["fold"] = 0 if row["case"] in held_out else "test"
+        row.update({key: run.parent / row[key] for key in ("image_t1", "label")})
+    assert convert(rows, tmp_path / "data") == 0
+    assert compare(tmp_path / "data", tmp_path / "out", stranger, tmp_path / "folds") == 0
+    assert "no usable case is new to both models" in capsys.readouterr().out
+    metrics = read_json(tmp_path / "out/metrics.json")
+    assert len(metrics["trained_on"]) == 8 and metrics["difference"]["mean_dice"] is None
 
 
 def test_it_takes_two_models(run, newer, tmp_path, capsys):
