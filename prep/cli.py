@@ -4,7 +4,7 @@ import gc
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from prep.commands.options import (
     CLUSTER_HELP,
@@ -29,7 +29,10 @@ def main(argv: Sequence[str] | None = None, program: str = "python -m prep") -> 
 
 
 def convert(
-    options: ConvertOptions, *, check_only: bool = False, keep_records: bool = False
+    options: ConvertOptions,
+    *,
+    check_only: bool = False,
+    keep_records: bool | Literal["labelled"] = False,
 ) -> int:
     """Converts, or only audits, and prints the plan, the findings and a summary."""
     load_libraries("prep.job.launch")

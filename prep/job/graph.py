@@ -18,6 +18,7 @@ from prep.cohort.decide import Decision, EarlierChoices, decide
 from prep.cohort.intensities import Totals, merge
 from prep.core import machine
 from prep.core.findings import UsageError
+from prep.core.manifest import NO_MASK
 from prep.dataset.shard import existing_shard, write_shard
 from prep.job.events import Events
 from prep.job.finish import finish
@@ -122,7 +123,7 @@ class _Decide(_JobStep):
         image_of = partial(survey_image, job.storage, settings)
         decision = decide(surveyed, totals, description, earlier, histograms_of, image_of)
         if job.keeps_records:
-            _require_same_records(decision, earlier)
+            _require_same_records(decision, earlier, unlabelled=job.keeps_records is True)
         if not job.check_only:
             named = (str(scan) for member in surveyed for scan in member.case.scans)
             note_named_results(job.storage, job.output, named)
@@ -183,8 +184,9 @@ def _gathered(inputs: Iterator[Any]) -> tuple[Any, list[Any]]:
     return carried, others
 
 
-def _require_same_records(decision: Decision, earlier: EarlierChoices) -> None:
-    paths = {task.path for task in decision.tasks if task.members[0].fold != TEST}
+def _require_same_records(decision: Decision, earlier: EarlierChoices, *, unlabelled: bool) -> None:
+    free = {TEST} if unlabelled else {TEST, NO_MASK}
+    paths = {task.path for task in decision.tasks if task.members[0].fold not in free}
     last = earlier.manifest
-    if last and paths != {shard.path for shard in last.shards + last.unlabelled}:
+    if last and paths != {shard.path for shard in last.all_shards if shard.fold not in free}:
         raise UsageError(RECORDS_WOULD_CHANGE)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import msgspec
 
@@ -55,7 +56,7 @@ def convert(
     exclude: str | Sequence[str] = (),
     overwrite: bool = False,
     check_only: bool = False,
-    keep_records: bool = False,
+    keep_records: bool | Literal["labelled"] = False,
     beam_arguments: Sequence[str] = (),
 ) -> Result | None:
     """Converts scans and masks to sharded TFRecords, as `voxshard prep` does.
@@ -92,7 +93,7 @@ def convert(
         overwrite: Whether to replace files that conversion did not write, or that were edited.
         check_only: Whether to audit and report without writing shards.
         keep_records: Whether to refuse, before any shard is written, if the cases to train on
-            have changed.
+            have changed. With "labelled", the unlabelled scans may change.
         beam_arguments: Beam's own options, such as `["--runner", "DaskRunner"]`.
 
     Returns:

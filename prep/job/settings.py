@@ -3,6 +3,7 @@
 import os
 import shlex
 from contextlib import nullcontext, suppress
+from typing import Literal
 
 import msgspec
 
@@ -66,7 +67,7 @@ class Job(msgspec.Struct, frozen=True):
     # As the user gave it, if it is a file. `listing` has what it says.
     structures_file: str | None = None
     # Whether a model depends on the training shards, so that they must stay as they are.
-    keeps_records: bool = False
+    keeps_records: bool | Literal["labelled"] = False
     test_fraction: float | None = None
     stratify: str = ""
 

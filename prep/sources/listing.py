@@ -17,6 +17,7 @@ from prep.sources.new_masks import labelled_apart, with_new_masks
 from prep.sources.spec import Entry, read_spec
 from prep.sources.unlabelled import (
     channels_of,
+    discover_alone,
     discover_unlabelled,
     joined,
     origin_of,
@@ -86,12 +87,11 @@ def _discover_both(
     storage: Storage, path: str, options: ListingOptions, labelled_before: Collection[str]
 ) -> Discovery:
     """Lists SOURCE and the unlabelled source as one."""
-    listed = discover(storage, path, options, Contents()) if path else None
-    channels = channels_of(listed.source if listed else None, options)
-    if listed is None:
-        listed = discover_unlabelled(
-            storage, options.unlabelled, options, channels, is_second=False
-        )
+    if path:
+        listed = discover(storage, path, options, Contents())
+        channels = channels_of(listed.source)
+    else:
+        listed, channels = discover_alone(storage, options)
     source = without_masks(listed.source)
     table = path if any(case.fold == NO_MASK for case in source.cases) else ""
     if path and options.unlabelled:

@@ -12,16 +12,23 @@ from prep.core.manifest import NO_MASK, TEST, Manifest, Origin
 from prep.core.storage import Storage, absolute
 from prep.sources.case import Case, Contents, ListingOptions, Source
 from prep.sources.discover import Discovery, discover
+from prep.sources.layouts.paired import CHANNEL_NUMBER
 from prep.sources.safe_names import is_full_name
 
 # Starts the id of an unlabelled scan whose own id is that of another case.
 _PREFIX = "unlabelled_"
+_MOST_NUMBERED = 8
+# For an archive that is in no layout, such as one with a folder for each site.
+_EVERY_FILE = "**/{case}.nii*"
+_TAKEN_WHOLE = Finding(
+    "not-listed",
+    "the unlabelled source has no known layout, so each NIfTI file in it is taken for one scan",
+    "If it holds other sequences too, list the right ones in a CSV.",
+)
 
 
-def channels_of(labelled: Source | None, options: ListingOptions) -> tuple[str, ...]:
+def channels_of(labelled: Source) -> tuple[str, ...]:
     """Returns the names of the channels that unlabelled scans must have. A name may be empty."""
-    if labelled is None:
-        return ("",) * max(1, len(options.series), len(options.image_patterns))
     counts = Counter(len(case.images) for case in labelled.cases if case.images)
     count = max(counts, key=counts.__getitem__, default=1)
     names = tuple(name.lower() for name in labelled.description.channel_names)
@@ -45,13 +52,35 @@ def discover_unlabelled(
     if is_second:
         attempts.append(replace(attempts[1], layout=None, image_patterns=()))
         attempts += [replace(attempt, drop_columns=(), keep_columns=()) for attempt in attempts]
-    for number, attempt in enumerate(attempts):
-        if attempt != attempts[-1] and attempt not in attempts[:number]:
-            with suppress(UsageError):
-                listed = discover(storage, path, attempt, contents)
-                if not all(case.fault for case in listed.source.cases):
-                    return _as_unlabelled(listed, channels)
-    return _as_unlabelled(discover(storage, path, attempts[-1], contents), channels)
+    attempts = [attempt for n, attempt in enumerate(attempts) if attempt not in attempts[:n]]
+    last = attempts[-1]
+    if len(channels) == 1 and not (last.layout or last.image_patterns or last.series):
+        attempts.append(replace(last, image_patterns=(_EVERY_FILE,)))
+    for attempt in attempts:
+        with suppress(UsageError):
+            listed = discover(storage, path, attempt, contents)
+            cases = listed.source.cases
+            if 2 * sum(bool(case.fault) for case in cases) <= len(cases):
+                if attempt.image_patterns == (_EVERY_FILE,):
+                    listed = listed._replace(source=listed.source.with_warnings(_TAKEN_WHOLE))
+                return _as_unlabelled(listed, channels)
+    # None fits, so the plainest attempt names the fault.
+    return _as_unlabelled(discover(storage, path, last, contents), channels)
+
+
+def discover_alone(storage: Storage, options: ListingOptions) -> tuple[Discovery, tuple[str, ...]]:
+    """Lists unlabelled scans whose channels no labelled case shows. Also returns those."""
+    channels: tuple[str, ...] = ("",) * max(1, len(options.series), len(options.image_patterns))
+    listed = discover_unlabelled(storage, options.unlabelled, options, channels, is_second=False)
+    numbered = [CHANNEL_NUMBER.fullmatch(case.id) for case in listed.source.cases]
+    counts = Counter(Counter(name[1] for name in numbered if name).values())
+    # Where several scans each have the same few numbers, those are nnU-Net's channels.
+    if all(numbered) and counts.total() > 1 and counts.most_common(1)[0][0] <= _MOST_NUMBERED:
+        channels = ("",) * counts.most_common(1)[0][0]
+        listed = discover_unlabelled(
+            storage, options.unlabelled, options, channels, is_second=False
+        )
+    return listed, channels
 
 
 def without_masks(source: Source) -> Source:

@@ -1,5 +1,6 @@
 """Scans with no mask: their shards, which folds may train on them, and how they get a mask."""
 
+import itertools
 import shutil
 
 import nibabel
@@ -18,7 +19,8 @@ from prep.cohort.sketch import near_copies, sketch_of
 from prep.core.grid import ALL_ORIENTATIONS, bounding_box, whole
 from prep.core.manifest import NO_MASK, TEST, read_manifest
 from prep.core.storage import Storage
-from prep.sources.case import Case
+from prep.sources.case import Case, ListingOptions
+from prep.sources.listing import list_source
 from prep.sources.unlabelled import original_cases
 from tests.dicom_files import Series, ct, planned_case
 from tests.helpers import AFFINE, cohort, contents, convert, records, save, volumes, write_csv
@@ -176,6 +178,23 @@ def test_a_second_table_keeps_the_channels_order_and_its_personal_columns_out(tm
     record = records(tmp_path / "data")["u"]
     assert record.covariates == {"age": "50"}
     assert np.corrcoef(record.image[..., 0].ravel(), volumes(41)[0].ravel())[0, 1] > 0.999
+
+
+@pytest.mark.parametrize(
+    ("names", "channels"),
+    [
+        (["site{n}/a{n}", "site{n}/b{n}{n}"], 1),
+        (["sub-0{n}/anat/sub-0{n}_T1w", "sub-1{n}/anat/sub-1{n}_T1w"], 1),
+        ([f"patient{{n}}/patient{{n}}_{part}" for part in ("4d", "frame01", "frame1{n}")], 1),
+        (["a{n}_0000", "a{n}_0001", "b{n}_0000", "b{n}_0001"], 2),
+        (["scan_000{n}", "scan_001{n}"], 1),
+    ],
+)
+def test_archives_are_listed_as_they_lie(tmp_path, names, channels):
+    for number, name in itertools.product(range(3), names):
+        save(tmp_path / f"{name.format(n=number)}.nii.gz", volumes()[0])
+    source = list_source(Storage(), "", ListingOptions(unlabelled=str(tmp_path)))
+    assert [(len(case.images), case.fault) for case in source.cases] == [(channels, None)] * 6
 
 
 @pytest.mark.slow

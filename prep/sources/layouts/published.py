@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from prep.sources.case import Source
 from prep.sources.layouts.patterns import compiled, list_by_patterns, match_path
 from prep.sources.layouts.root import Root
-from prep.sources.tree import Tree
 
 
 class _Published(NamedTuple):
@@ -15,7 +15,7 @@ class _Published(NamedTuple):
     # Found in some path of this layout, and in none of a plain folder for each case.
     sign: str
     images: tuple[str, ...]
-    label: str
+    label: str | None
     # The files that have no annotation, by the layout's own rules.
     unannotated: str = "(?!)"
 
@@ -42,12 +42,12 @@ _PUBLISHED = (
 
 def recognises(root: Root) -> bool:
     """Tells whether the files are named as those of a published data set."""
-    return _published_as(root.tree) is not None
+    return _published_as(root) is not None
 
 
 def list_cases(root: Root) -> Source:
     """Lists the cases by the patterns of that data set."""
-    layout = _published_as(root.tree)
+    layout = _published_as(root)
     assert layout is not None
     kept = {
         folder: [name for name in names if not re.search(layout.unannotated, name)]
@@ -57,11 +57,16 @@ def list_cases(root: Root) -> Source:
     return list_by_patterns(tree, layout.images, layout.label, layout.name)
 
 
-def _published_as(tree: Tree) -> _Published | None:
-    paths = list(map(tree.relative, tree.volumes))
+def _published_as(root: Root) -> _Published | None:
+    paths = list(map(root.tree.relative, root.tree.volumes))
+
+    def fits(pattern: str | None) -> bool:
+        return any(map(partial(match_path, compiled(pattern)), paths)) if pattern else False
+
     for layout in _PUBLISHED:
         if any(map(re.compile(layout.sign).search, paths)):
-            patterns = map(compiled, (*layout.images, layout.label))
-            if all(any(match_path(pattern, path) for path in paths) for pattern in patterns):
+            if all(map(fits, (*layout.images, layout.label))):
                 return layout
+            if root.contents.is_unlabelled and all(map(fits, layout.images)):
+                return layout._replace(label=None)
     return None
