@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from prep.core.findings import BadCase, Finding, UsageError, counted, first_few
 from prep.core.logs import log_findings
@@ -47,11 +47,8 @@ class Drafter:
 
     def segment(self, id: str) -> Segmentation:
         """Segments the case with that id. Raises `BadCase` if that fails."""
-        return self.segmenter.segment(self._input(id), self._covariates[id])
-
-    @cached_property
-    def _covariates(self) -> dict[str, dict[str, str]]:
-        return self.data.covariates(self.data.manifest.unlabelled)
+        shard = next(shard for shard in self.data.manifest.unlabelled if id in shard.cases)
+        return self.segmenter.segment(self._input(id), shard.covariates.get(id, {}))
 
     def _input(self, id: str) -> NetworkInput:
         data, plan = self.data, self.segmenter.ensemble.plan
@@ -65,8 +62,8 @@ class Drafter:
                 # Conversion has let it through, so channels on two grids were meant to be aligned.
                 source = load_input(case.images, plan, align=True, registrations=case.registrations)
             except BadCase as error:
-                found = relocated(error.finding)
-                raise BadCase(found.code, found.cause, found.remedy, found.file) from None
+                error.finding = relocated(error.finding)
+                raise
         # A PET may have been read in other units, which changes its fingerprint.
         is_comparable = source.fingerprints and not any(c.units for c in plan.channels)
         if is_comparable and set(source.fingerprints).isdisjoint(data.fingerprints[id]):

@@ -93,7 +93,7 @@ def _pick(
 def _why_typical(alike: int) -> str:
     if not alike:
         return "it is the most typical of the scans that are left"
-    return f"it is more like {counted(alike, 'other scan')} than any that is labelled or above it"
+    return f"it stands for {counted(alike, 'other scan')} better than any labelled or earlier one"
 
 
 def _handled_badly(id: str, review: Review) -> Suggestion:
