@@ -26,6 +26,7 @@ def test_nobody_changes_sides_and_the_share_holds_as_patients_come(batches, frac
         folds = {id: {TEST if id in tests else 0} for group in patients for id in group}
 
 
+@pytest.mark.slow
 def test_a_column_of_numbers_balances_the_test_set_and_the_folds(tmp_path, capsys):
     rows = [row | {"age": 30 + n} for n, row in enumerate(cohort(tmp_path, 24))]
     assert convert(rows, tmp_path / "data", "--stratify", "site") == 2

@@ -148,6 +148,7 @@ def test_another_kind_of_scan_is_named_and_left_out_unless_accepted(tmp_path):
     assert run(tmp_path, rows, accept="large").changes.added == ("large",)
 
 
+@pytest.mark.slow
 def test_dicom_patients_are_known_in_both_sources_and_named_nowhere(tmp_path):
     for patient in range(2):
         planned_case(tmp_path / f"pacs/Secretname{patient}", patient)
