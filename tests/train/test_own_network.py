@@ -13,6 +13,7 @@ import keras
 import nibabel
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import train
@@ -28,13 +29,14 @@ from train.config import user_code
 from train.config.run_folder import read_config
 from train.config.settings import read_settings
 from train.config.user_code import allow, function_named
+from train.export.own_graph import own_graph, warn_unless_exportable
 from train.fit.step import Trainer
 from train.model.description import described, description_of
 from train.model.optimiser import Optimiser
 from train.model.own import called, with_layer_types
 from train.model.probe import examine_network
 from train.model.unet import LayerTypes
-from train.model.weights import TrainingPasses, get_weights
+from train.model.weights import TrainingPasses, get_weights, model_of
 from train.predict.runtime import RunOptions, load_predictor
 
 SMALL = "--patch", "13,11,10", "--augmentation", "none", "--learning-rate", 0.03
@@ -290,6 +292,34 @@ def test_folds_with_covariates_regions_and_a_coarse_view_export_as_one_model(new
     tuning = *SMALL, "--steps", 1, "--init", "folds/fold_0"
     assert run_train("data", "tuned", *tuning) == 2
     assert run_train("data", "tuned", *tuning, "--network", "mine:pooled") == 0
+
+
+def many_layers(channels, outputs):
+    image = keras.Input((None, None, None, channels))
+    x = layers.Conv3D(4, 3, padding="same", dilation_rate=2, activation="gelu")(image)
+    x = layers.PReLU(shared_axes=[1, 2, 3])(layers.GroupNormalization(-1)(x))
+    x = layers.SpatialDropout3D(0.1)(layers.AveragePooling3D(2)(x))
+    x = layers.LayerNormalization()(layers.Conv3D(4, 1, activation="mish")(x))
+    gate = layers.Dense(4, "sigmoid")(layers.GlobalAveragePooling3D(keepdims=True)(x))
+    x = layers.LeakyReLU()(x * gate + keras.ops.silu(x))
+    x = layers.Conv3DTranspose(4, 3, 2, "same", activation="elu")(x)
+    return keras.Model(image, layers.Dense(outputs)(x))
+
+
+@pytest.mark.slow
+def test_usual_layers_train_in_mixed_precision_and_convert_to_onnx(data):
+    settings = {"own_network": allow(many_layers), "augmentation": "none"}
+    losses, trainer = trained(data, find_backend(), precision="mixed_bfloat16", **settings)
+    config = configured(data, **settings)[1]
+    assert np.isfinite(losses).all() and config.settings.own.description
+    assert own_graph(config, trainer.weights())  # It compares OpenVINO's logits with Keras's.
+
+
+def test_a_network_that_onnx_cannot_hold_is_named_before_training(data, caplog):
+    odd = layers.Lambda(lambda x: tf.math.lgamma(1 + x * x))
+    config = configured(data, own_network=allow(stack(layers.Conv3D(2, 1), odd)))[1]
+    warn_unless_exportable(config, get_weights(model_of(config, "float32")))
+    assert "cannot export its network" in caplog.text and "ONNX has no Lgamma" in caplog.text
 
 
 @pytest.mark.slow

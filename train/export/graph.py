@@ -96,23 +96,35 @@ def window_graph(
 
 
 def _onnx(function: Any, signature: list[Any]) -> bytes:
+    import onnx
     import tf2onnx
 
     # Its warnings concern its own internals. The host program's level is put back.
     converter_log = logging.getLogger("tf2onnx")
     level = converter_log.level
-    converter_log.setLevel(logging.ERROR)
+    converter_log.setLevel(logging.CRITICAL)
     try:
         model, _ = tf2onnx.convert.from_function(function, signature, opset=_OPSET)
     finally:
         converter_log.setLevel(level)
     # The converter only logs an operation that it cannot translate, and passes it on.
-    if unknown := {node.op_type for node in model.graph.node if not _is_known(node)}:
+    nodes = [part for node in model.graph.node for part in _without_erfc(node)]
+    if unknown := {node.op_type for node in nodes if not onnx.defs.has(node.op_type, node.domain)}:
         raise ValueError(f"ONNX has no {', '.join(sorted(unknown))}")
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
     return bytes(model.SerializeToString())
 
 
-def _is_known(node: Any) -> bool:
-    import onnx
+def _without_erfc(node: Any) -> list[Any]:
+    """Writes erfc, which TensorFlow's GELU uses and ONNX lacks, as 1 - erf."""
+    from onnx.helper import make_node
 
-    return onnx.defs.has(node.op_type, node.domain)
+    if node.op_type != "Erfc":
+        return [node]
+    one, erf = f"{node.name}/one", f"{node.name}/erf"
+    return [
+        make_node("Constant", [], [one], value_float=1.0),
+        make_node("Erf", node.input, [erf]),
+        make_node("Sub", [one, erf], node.output),
+    ]

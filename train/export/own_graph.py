@@ -21,21 +21,20 @@ ONNX_EXTRA = "ONNX needs the onnx extra: pip install '.[onnx]'"
 _TOLERANCE = 0.01
 
 
-def require_converter(backend: str | None) -> None:
-    """Refuses unless a process whose Keras runs on that back end can write the graph."""
+def _require_converter() -> None:
+    """Refuses unless this process can write the graph."""
     need = "a network of your own is exported through ONNX"
     if not (is_installed("tf2onnx") and is_installed("tensorflow")):
         raise UsageError(f"{need}. {ONNX_EXTRA}.")
-    if backend == "jax":
+    if loaded_backend() == "jax":
         raise UsageError(
-            f"{need}, which only TensorFlow writes. Train it with voxshard train, and then run "
-            "voxshard export."
+            f"{need}, which only TensorFlow writes. Run voxshard export once it is trained."
         )
 
 
 def own_graph(config: RunConfig, weights: Mapping[str, np.ndarray]) -> bytes:
     """Converts the network for one window, and checks that OpenVINO answers as Keras does."""
-    require_converter(loaded_backend())
+    _require_converter()
     require_tensorflow("ONNX", for_keras=True)
     from train.export.graph import window_graph
 
@@ -51,6 +50,15 @@ def own_graph(config: RunConfig, weights: Mapping[str, np.ndarray]) -> bytes:
             "or keeps a state outside training."
         )
     return graph
+
+
+def warn_unless_exportable(config: RunConfig, weights: Mapping[str, np.ndarray]) -> None:
+    """Converts a user's network before it is trained, while it can be changed at no cost."""
+    if config.settings.own:
+        try:
+            own_graph(config, weights)
+        except UsageError as error:
+            logger.warning(f"as it stands, this run cannot export its network: {error}")
 
 
 def write_own_graph(
