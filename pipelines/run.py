@@ -61,8 +61,8 @@ def _run(options: WholeRunOptions) -> int:
 
     print("\nTraining", flush=True)
     given = {name: value for name, value in vars(options).items() if name in vars(TrainOptions())}
-    places = {"data": folders.data, "output": folders.model, "init": folders.requested.init}
-    train.cli.train(TrainOptions(**(given | places)))
+    given |= {"data": folders.data, "output": folders.model, "init": folders.requested.init}
+    train.cli.train(TrainOptions(**given))
     trusts = bool(folders.requested.own_network)  # The user has just named that code.
     if manifest.test:
         print("\nScoring the test set", flush=True)
