@@ -30,7 +30,7 @@ from train.config.run_folder import (
 from train.config.settings import Requested, Settled
 from train.data.batches import made_up_batch, sampler_of, samples_of, sent_batches
 from train.data.source import CaseSource
-from train.export.own_graph import write_own_graph
+from train.export.own_graph import warn_unless_exportable, write_own_graph
 from train.fit.checkpoints import Checkpoints, Position
 from train.fit.configure import held_apart, new_config, with_left_out, with_unknown_parent
 from train.fit.loop import Budget, Loop, Schedule
@@ -119,6 +119,8 @@ class _Session:
         logger.info(f"Parameters: {trainer.parameters:,}")
         logger.info(supply.describe())
         position = self._restore(trainer, config)
+        if not position.step:
+            warn_unless_exportable(config, trainer.weights())
         pace = position.pace or list(config.settings.pace or ())
         schedule = Schedule(config.settings.steps, pace)
         sampler = sampler_of(config, supply.training_shapes)
