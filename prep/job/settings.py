@@ -129,7 +129,7 @@ class Job(msgspec.Struct, frozen=True):
         if last and last.shards and all(case.fold == NO_MASK for case in source.cases):
             raise UsageError(
                 f"{self.output} has labelled cases, and these sources have none. Give them again "
-                "with --input, or convert into another folder."
+                "with --input or --masks, or convert into another folder."
             )
         if self.overwrite:  # Without it, only the last conversion's own files are replaced.
             taken = [path for path in self._output_paths() if self.storage.is_file(path)]

@@ -131,7 +131,8 @@ def _with_rows(
     allowed = allowed if root.contents.is_stored else further
     kept, warnings = covariates_of(root.storage, every, further, allowed, sheet)
 
-    cases, patients = [], {}
+    cases = []
+    patients: dict[str | None, str] = {}
     for case, of_case, numbered in zip(source.cases, cells, rows, strict=True):
         lines = [line for line, _ in numbered]
         _require_agreement(of_case, [*kept, "patient", "fold", "split"], lines, sheet.path)

@@ -7,6 +7,7 @@ from prep.core.findings import UsageError, counted, first_few
 from prep.core.storage import Storage
 from prep.io import files
 from prep.io.dicom.index import DicomIndex, sort_files
+from prep.io.drafts import SUGGESTED_FILE
 from prep.sources.case import Contents, ListingOptions
 from prep.sources.chosen_series import SeriesFilter
 from prep.sources.headers import Headers
@@ -70,6 +71,11 @@ class Root:
         held = f"{counted(len(scans), 'scan')} with no folder of masks beside them"
         tables = [name for name in self.tree.names[self.path] if name.lower().endswith(".csv")]
         hint = f" To use {tables[0]}, give that file as --input." if tables else ""
+        if SUGGESTED_FILE in tables:
+            return UsageError(
+                f"{self.path} has the masks of suggested scans. Give it as --masks, and the scans "
+                "as --unlabelled."
+            )
         return UsageError(
             f"{self.path} holds {held if scans else 'no scans'}.{unread_formats(self.tree)} "
             f"Give {LAYOUTS}. {_BY_PATTERNS}{hint}"
