@@ -144,7 +144,7 @@ def model_of(config: RunConfig, precision: str, *, to_train: bool = False) -> ke
 
 def named_variables(model: keras.Model) -> dict[str, Any]:
     """Returns a model's variables under the names "layer/weight", which files store."""
-    variables = {}
+    variables: dict[str, Any] = {}
     for layer in model.layers:
         if model.name == FITTED and isinstance(layer, keras.Model):
             variables |= own_variables(layer)
