@@ -5,12 +5,12 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from prep.commands.options import ConvertOptions
 from prep.core.findings import UsageError
 from prep.core.manifest import MANIFEST_FILE, read_manifest
 from prep.core.storage import Storage, writing
@@ -19,6 +19,7 @@ from prep.outputs import Outputs, named_results
 from prep.sources.case import TEST, Case
 from prep.sources.listing import list_source
 from prep.sources.tree import case_files
+from train.cli import requested_settings
 from train.config.run_folder import CONFIG_FILE, WEIGHTS_FILE, read_config
 from train.config.settings import Requested
 from train.data.dataset import open_data
@@ -27,6 +28,9 @@ from train.export.run import claim_export
 from train.fit.resume import changed_settings, claim_run, has_work, is_finished
 from train.predict.ensemble import CARD_FILE
 from train.predict.sidecars import labels_path
+
+if TYPE_CHECKING:
+    from pipelines.run import WholeRunOptions
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +43,7 @@ class RunFolders:
     If `init` names this same OUTPUT, its finished model is moved to `earlier/N` and fine-tuned.
     """
 
-    def __init__(self, options: ConvertOptions, requested: Requested) -> None:
+    def __init__(self, options: "WholeRunOptions", requested: Requested) -> None:
         self._storage = Storage()
         self._options = options
         folder = options.output
@@ -166,16 +170,17 @@ class RunFolders:
     def _difference(self) -> str | None:
         """Says how the settings or the records differ from those that the model was begun with."""
         config = read_config(self._storage, self.model)
-        if changes := changed_settings(config, self.requested):
+        data = None
+        with suppress(UsageError):  # The conversion mends a data set that has lost files.
+            data = open_data(self.data)
+        fold = requested_settings(self._options, data).fold
+        if changes := changed_settings(config, replace(self.requested, fold=fold)):
             return (
                 f"{self.model} holds a run in which {'; '.join(changes)}. Give the first settings "
                 "to go on with it"
             )
-        try:
-            digest = open_data(self.data).digest
-        except UsageError:  # The conversion mends a data set that has lost files.
-            return None
-        if config.data_digest != digest:
+        unlabelled = self.requested.unlabelled
+        if data and config.data_digest != data.training_digest(unlabelled=unlabelled):
             return f"{self.data} has been converted again since {self.model} was begun on it"
         return None
 

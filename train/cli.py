@@ -50,7 +50,7 @@ def train(options: TrainOptions) -> int:
         from train.fit import run
 
         run.train(
-            Shards(data, settings.fold),
+            Shards(data, settings.fold, settings.unlabelled),
             options.output,
             settings,
             started=started,
@@ -115,8 +115,11 @@ def export(options: ExportOptions) -> int:
     return 0
 
 
-def requested_settings(options: ConfigOptions) -> "Requested":
-    """Returns the settings in `--config`, with the flags that were given in place of its own."""
+def requested_settings(options: ConfigOptions, data: "Data | None" = None) -> "Requested":
+    """Returns the settings in `--config`, with the flags that were given in place of its own.
+
+    With `data`, the default fold is the one that suits it.
+    """
     from prep.core.storage import Storage
     from train.config.settings import Requested, read_settings
 
@@ -128,7 +131,8 @@ def requested_settings(options: ConfigOptions) -> "Requested":
     flags.pop("unlabelled", None)  # That flag of `run` names a source to convert.
     if getattr(options, "no_unlabelled", False):
         flags["unlabelled"] = False
-    return read_settings(Storage(), options.config, flags)
+    defaults = {"fold": "all"} if data and data.has_none_to_spare else {}
+    return read_settings(Storage(), options.config, flags, defaults)
 
 
 def run_options_of(options: InferenceOptions) -> "RunOptions":
@@ -168,6 +172,7 @@ def _training_data(options: PatchOptions) -> Iterator[tuple["Data", "Requested"]
     settings = requested_settings(options)
     data = open_data(options.data)
     if isinstance(options, FoldOptions):
+        settings = requested_settings(options, data)
         data.training(settings.fold)  # Refuses a fold that leaves nothing to train on.
     _tune_memory()
     start_backend()  # Before Keras is imported in any other way, which would print its log lines.

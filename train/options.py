@@ -117,7 +117,10 @@ class FoldOptions:
     """The flag of the commands that hold one fold out."""
 
     fold: int | str | None = flag(
-        "the fold to hold out and score; all trains on everything; default: 0", "K|all", type=_fold
+        "the fold to hold out and score; all trains on everything; default: 0, or all with "
+        "unlabelled scans and fewer labelled patients than folds",
+        "K|all",
+        type=_fold,
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from prep.core.threads import map_in_background
 from tests.helpers import records
@@ -16,7 +17,7 @@ from train.backend.startup import find_backend
 from train.config.targets import UNLABELLED
 from train.data.pool import Pool, RefillSchedule
 from train.data.sampler import Sampler, padded_volume
-from train.data.shards import ShardReader
+from train.data.shards import Shards
 
 sizes = st.tuples(*[st.integers(1, 20)] * 3)
 
@@ -53,11 +54,11 @@ def test_cases_of_unknown_size_leave_when_the_bytes_are_spent():
 @pytest.mark.parametrize("budget", [10**9, 30_000])
 def test_shards_are_drawn_evenly_and_held_out_ones_never_and_any_start_agrees(data, budget):
     opened, config = configured(data)
-    reader = ShardReader(opened, opened.training(0), find_backend(), config, (12, 12, 6))
+    config = replace(config, settings=replace(config.settings, pool_mb=budget / 10**6))
     names = {record.image.tobytes(): id for id, record in records(data).items() if record.fold != 0}
 
     def drawn(patches):
-        pool = reader.pool(budget, 0)
+        pool = Shards(opened, 0).pool(config, (12, 12, 6), find_backend())
         assert (pool.refill.patches_per_case is None) == (budget > 10**6)
         return [names[pool.volume(number).image.tobytes()] for number in patches]
 

@@ -64,6 +64,13 @@ class MaskSurvey(StrictStruct, frozen=True):
     levels: tuple[Levels | None, ...] = ()
     # The labels that nearly every mask holds in one piece, and whose volume varies up to 8 times.
     organs: tuple[int, ...] = ()
+    # Whether the masks are scribbles, with the ignore label between the strokes.
+    is_scribbled: bool = False
+
+    @property
+    def in_every_case(self) -> list[int]:
+        """Lists the labels that no mask lacks, however few the masks are."""
+        return [value for value, facts in self.labels.items() if facts.cases == self.cases]
 
     @property
     def always_present(self) -> list[int]:
@@ -130,6 +137,18 @@ class RunConfig(StrictStruct, frozen=True):
     # For the model card: the voxshard that trained it, and on how many labelled cases.
     release: str = ""
     training_cases: int | None = None
+    # Those that self-training may draw from. A short run does not reach them all.
+    unlabelled_scans: int = 0
+
+    @property
+    def unknown_columns(self) -> int:
+        """Counts the classes for which a sample says whether it is annotated: all, or none.
+
+        A model-labelled case is not annotated for a rare label that the model did not find there.
+        """
+        surveyed, classes = self.surveyed, len(self.targets.labels)
+        has_rare = surveyed and len(surveyed.in_every_case) < classes - 1
+        return classes if self.partly_labelled or (self.settings.self_training and has_rare) else 0
 
     @property
     def useful_mirror_axes(self) -> tuple[int, ...]:

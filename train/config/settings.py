@@ -128,6 +128,15 @@ class OwnNetwork(StrictStruct, frozen=True):
     description: str | None
 
 
+class SelfTraining(StrictStruct, frozen=True):
+    """The rounds in which a run labels scans itself, and the `share` of its patches from those."""
+
+    first_step: Natural
+    round_steps: Count
+    scans_per_round: Count
+    share: Share
+
+
 class Requested(StrictStruct, frozen=True, kw_only=True):
     """The settings that the user gave. None leaves a choice to the plan, device and budget."""
 
@@ -180,6 +189,7 @@ class Requested(StrictStruct, frozen=True, kw_only=True):
     window_growth: Share | None = None
     # Whether to learn from the data set's unlabelled scans too, if it has any.
     unlabelled: bool = True
+    self_training: SelfTraining | None = None
 
     def __post_init__(self) -> None:
         check_patch(self.patch or ())
@@ -221,7 +231,12 @@ class Settled(Requested, frozen=True, kw_only=True):
         return self.batch_size * self.accumulate
 
 
-def read_settings(storage: Storage, config_file: str | None, flags: Mapping[str, Any]) -> Requested:
+def read_settings(
+    storage: Storage,
+    config_file: str | None,
+    flags: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
+) -> Requested:
     """Reads a file of settings, or an earlier run's config.json, and lays the flags over it."""
     stored = read_json(storage, config_file, dict[str, Any]) if config_file else {}
     flags = _with_names(flags)
@@ -229,7 +244,7 @@ def read_settings(storage: Storage, config_file: str | None, flags: Mapping[str,
     if "format_version" in stored and isinstance(stored.get("settings"), dict):
         stored = _with_names(with_earlier_settings(stored["settings"]))
         stored = {key: stored[key] for key in stored.keys() - {"own", "loss_answers"}}
-        of_budget += ["monitor_checks", "monitor_patches"]
+        of_budget += ["monitor_checks", "monitor_patches", "self_training"]
         for key, flag in (("loss", "--loss"), ("own_network", "--network")):
             if ":" in str(stored.get(key)) and key not in flags:
                 raise UsageError(
@@ -240,7 +255,7 @@ def read_settings(storage: Storage, config_file: str | None, flags: Mapping[str,
     if "steps" in flags or "minutes" in flags:
         stored |= dict.fromkeys(of_budget)
     try:
-        requested = msgspec.convert(stored | flags, Requested, strict=False)
+        requested = msgspec.convert(dict(defaults or {}) | stored | flags, Requested, strict=False)
     except msgspec.ValidationError as error:
         where = f" in {config_file}" if config_file else ""
         raise UsageError(

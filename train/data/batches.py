@@ -72,7 +72,7 @@ def made_up_batch(config: RunConfig, sampler: Sampler, backend: Backend) -> Any:
     label = ((image[..., 0] > 0) * (classes - 1)).astype(np.uint8)
     row = np.ones(width_of(config.encoding), np.float32)
     offset = (np.subtract(sampler.window, sampler.patch) // 2).astype(np.float32)
-    unknown = np.zeros(classes if config.partly_labelled else 0, np.float32)
+    unknown = np.zeros(config.unknown_columns, np.float32)
     samples = [
         Batch(image, label, offset, random.random(sampler.random_count, np.float32), row, unknown)
         for _ in range(config.settings.batch_size)

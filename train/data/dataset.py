@@ -39,6 +39,15 @@ class Data:
         """Identifies the shards, so that a run can tell when they have changed."""
         return self.manifest.digest
 
+    def training_digest(self, *, unlabelled: bool) -> str:
+        """Identifies all that a run learns from, with the `unlabelled` scans or without."""
+        if not (unlabelled and self.manifest.unlabelled):
+            return self.digest
+        paths = [shard.path for shard in self.manifest.unlabelled]
+        return xxhash.xxh3_128_hexdigest(
+            repr((self.digest, paths, self.manifest.withheld)).encode()
+        )
+
     @cached_property
     def fingerprints(self) -> dict[str, Fingerprints]:
         """Returns each case's fingerprints. Without any, its id and shape identify a case."""
@@ -58,6 +67,15 @@ class Data:
                 voxels = xxhash.xxh3_128_hexdigest(record.image.data)
                 by_id[record.case_id] += (LOCAL + record.patient, LOCAL + voxels)
         return by_id
+
+    @property
+    def has_none_to_spare(self) -> bool:
+        """Tells whether labelling has only just begun: there are fewer patients than folds.
+
+        Holding one out would cost a quarter of the labels or more, for a score that says little.
+        """
+        folds = {shard.fold for shard in self.manifest.shards}
+        return bool(self.manifest.unlabelled) and len(folds) < self.manifest.folds
 
     def held_out(self, fold: int | str) -> list[Shard]:
         """Lists the shards that a fold holds out. The fold "all" holds out none."""
@@ -114,6 +132,11 @@ def open_data(path: str) -> Data:
     """Opens DATA, and refuses it if a shard is missing or its plan no longer fits the records."""
     storage = Storage()
     manifest = read_manifest(storage, path)
+    if manifest.unlabelled and not manifest.shards:
+        raise UsageError(
+            f"{path} holds no labelled case to train on. To choose the first scans to label, run: "
+            f"voxshard suggest --data {path} --count 5 --output DIR"
+        )
     if manifest.plan is None or not manifest.shards:
         raise UsageError(f"{path} holds no case: all were rejected. See its report.html.")
     plan_path = os.path.join(path, PLAN_FILE)

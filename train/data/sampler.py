@@ -64,20 +64,44 @@ def volume_of(
     case: StoredCase | Record, covariates: np.ndarray, config: RunConfig, window: Shape
 ) -> Volume:
     """Resamples a stored case to the run's spacing, and to its coarse view if it has one."""
-    targets = config.targets
-    unknown = None if targets.ignore_label is None else UNLABELLED
-    label = targets.class_table[case.label] if unknown else case.label
+    image, label, scale = at_run_spacing(case, config)
+    assert label is not None
+    lacking = config.targets.unknown_in(case.unlabelled_classes)
+    return volume_from(image, label, scale, covariates, config, window, lacking)
 
-    scale = config.scale.for_scan(label.shape, case.scanned_shape)
-    image, label = scale.image(case.image), scale.classes(label, unknown)
-    lacks = np.zeros(len(targets.labels) if config.partly_labelled else 0, np.float32)
-    lacks[targets.unknown_in(case.unlabelled_classes)] = 1
-    volume = padded_volume(image, label, covariates, window)._replace(unknown=lacks)
+
+def at_run_spacing(
+    case: StoredCase | Record, config: RunConfig, *, with_label: bool = True
+) -> tuple[np.ndarray, np.ndarray | None, Scale]:
+    """Returns a case's image and training classes as the network sees them, and that resampling."""
+    scale = config.scale.for_scan(case.label.shape, case.scanned_shape)
+    if not with_label:
+        label = None
+    elif config.targets.ignore_label is None:
+        label = scale.classes(case.label)
+    else:
+        label = scale.classes(config.targets.class_table[case.label], UNLABELLED)
+    return scale.image(case.image), label, scale
+
+
+def volume_from(
+    image: np.ndarray,
+    label: np.ndarray,
+    scale: Scale,
+    covariates: np.ndarray,
+    config: RunConfig,
+    window: Shape,
+    lacking: Sequence[int] = (),
+) -> Volume:
+    """Makes the volume of a resampled case, which is not annotated for the classes `lacking`."""
+    unknown = np.zeros(config.unknown_columns, np.float32)
+    unknown[list(lacking)] = 1
+    volume = padded_volume(image, label, covariates, window)._replace(unknown=unknown)
     if coarse := config.coarse_scale:
         # From the fine view, which for a large scan has far fewer voxels than the record.
         step = Scale(scale.spacing_mm, coarse.spacing_mm)
-        image, label = step.image(image), step.classes(label, unknown)
-        coarser = padded_volume(image, label, covariates, window)._replace(unknown=lacks)
+        image, label = step.image(image), step.classes(label, UNLABELLED)
+        coarser = padded_volume(image, label, covariates, window)._replace(unknown=unknown)
         volume = volume._replace(coarse=coarser)
     return volume
 

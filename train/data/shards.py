@@ -2,10 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from threading import Semaphore
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -26,12 +27,14 @@ from train.config.run_folder import RunConfig
 from train.data.dataset import Data, case_count
 from train.data.pool import Pool, RefillSchedule, shuffled
 from train.data.sampler import StoredCase, Volume, volume_of
+from train.data.source import CaseToLabel
 
 PATCHES_PER_CASE = 32
 # So many shards are read at once. It decides the order, so it does not follow the machine's cores.
 _LANES = 4
 # Beside the pool's slots, cases are in memory while they are read, parsed, queued and cut.
 _IN_FLIGHT = 8
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Shards:
 
     data: Data
     fold: int | str
+    with_unlabelled: bool = True
     left_out: frozenset[str] = frozenset()
 
     @property
@@ -52,11 +56,19 @@ class Shards:
 
     @property
     def digest(self) -> str:
-        return self.data.digest
+        return self.data.training_digest(unlabelled=self.with_unlabelled)
 
     @property
     def training_cases(self) -> int:
         return len(self.training_shapes)
+
+    @property
+    def unlabelled_scans(self) -> int:
+        return len(self._unlabelled)
+
+    @cached_property
+    def _unlabelled(self) -> set[str]:
+        return set(self.data.manifest.unlabelled_shapes(self.fold) if self.with_unlabelled else ())
 
     @cached_property
     def training_shapes(self) -> list[Shape]:
@@ -79,13 +91,21 @@ class Shards:
         training = counted(self.training_cases, "case")
         held_out = len(self.held_out_shapes)
         more = f", {len(self.left_out):,} left out" if self.left_out else ""
-        return f"Fold {self.fold}: {training} to train on, {held_out:,} held out{more}"
+        scans = ""
+        if self.with_unlabelled and (count := case_count(self.data.manifest.unlabelled)):
+            scans = f", and {counted(self.unlabelled_scans, 'unlabelled scan')}"
+            if withheld := count - self.unlabelled_scans:
+                scans += f" ({withheld:,} more are of held-out or test patients, and are not used)"
+        if self.fold == "all" and self.data.has_none_to_spare:
+            scans += ". With so few patients none is held out; cross-validate gives a score"
+        return f"Fold {self.fold}: {training} to train on, {held_out:,} held out{more}{scans}"
 
     def cohort(self) -> CaseSplit:
         training, held_out = (
             [id for shard in shards for id in shard.cases]
             for shards in (self.data.training(self.fold), self.data.held_out(self.fold))
         )
+        training += sorted(self._unlabelled)
         return CaseSplit(self.data.fingerprints, training, held_out, self.data.manifest)
 
     def without(self, held_out: Collection[str]) -> "Shards":
@@ -115,9 +135,40 @@ class Shards:
         return data.covariates(data.training(self.fold)), data.covariates(data.held_out(self.fold))
 
     def pool(self, config: RunConfig, window: Shape, backend: Backend) -> Pool:
-        settings = config.settings
-        reader = ShardReader(self.data, self.data.training(self.fold), backend, config, window)
-        return reader.pool(settings.pool_mb * 10**6, settings.seed)
+        """Makes a pool that holds every case if they fit, and else streams them."""
+        shards, seed = self.data.training(self.fold), config.settings.seed
+        covariates = self.data.covariates(shards) if config.encoding else {}
+
+        def volume(case: StoredCase | Record, id: str) -> Volume:
+            return volume_of(case, encode(config.encoding, covariates.get(id, {})), config, window)
+
+        reader = ShardReader(self.data, shards, backend, volume)
+        scales = [scale for scale in (config.scale, config.coarse_scale) if scale]
+        refill = refill_schedule(self.data, shards, window, config.settings.pool_mb * 10**6, scales)
+        if refill.patches_per_case is None:
+            return Pool(lambda _: reader.one_pass(seed), refill, seed)
+        return Pool(lambda first: prefetch(reader.passes(seed, first)), refill, seed)
+
+    def count_to_label(self, *, is_scribbled: bool) -> int:
+        return self.unlabelled_scans + (self.training_cases if is_scribbled else 0)
+
+    def to_label(self, config: RunConfig, backend: Backend, first: int) -> Iterator[CaseToLabel]:
+        is_scribbled = config.surveyed and config.surveyed.is_scribbled
+        shards = [
+            *self.data.manifest.unlabelled,
+            *(self.data.training(self.fold) if is_scribbled else ()),
+        ]
+        withheld = {id for shard in self.data.manifest.unlabelled for id in shard.cases}
+        withheld -= self._unlabelled
+        covariates = {id: row for shard in shards for id, row in shard.covariates.items()}
+
+        def item(case: StoredCase | Record, id: str) -> CaseToLabel:
+            return CaseToLabel(
+                case, covariates.get(id, {}), is_scribbled=id not in self._unlabelled
+            )
+
+        reader = ShardReader(self.data, shards, backend, item, withheld)
+        return reader.passes(config.settings.seed, first)
 
 
 def refill_schedule(
@@ -140,41 +191,54 @@ def refill_schedule(
 
 
 @dataclass(frozen=True)
-class ShardReader:
-    """Reads shards into a pool, several at once."""
+class ShardReader(Generic[T]):
+    """Reads shards, several at once. `prepare` takes each case with its id, in the same thread."""
 
     data: Data
     shards: Sequence[Shard]
     backend: Backend
-    config: RunConfig
-    window: Shape
+    prepare: Callable[[StoredCase | Record, str], T]
+    passed_over: Container[str] = ()
     # A case takes several times its size while it is decoded, and more threads than cores gain
     # nothing.
     _decoding: Semaphore = field(default_factory=lambda: Semaphore(machine.cores()))
 
-    def pool(self, budget_bytes: int, seed: int) -> Pool:
-        """Makes a pool that holds every case if they fit, and else streams them."""
-        scales = [scale for scale in (self.config.scale, self.config.coarse_scale) if scale]
-        refill = refill_schedule(self.data, self.shards, self.window, budget_bytes, scales)
-        if refill.patches_per_case is None:
-            return Pool(lambda _: self._one_pass(seed, 0, 0), refill, seed)
-        return Pool(lambda first: prefetch(self._passes(seed, first)), refill, seed)
+    def passes(self, seed: int, first: int) -> Iterator[T]:
+        """Yields the cases without end, in another order each time, from the `first` on."""
+        done, skipped = divmod(first, self._count(self.shards))
+        for turn in itertools.count(done):
+            yield from self.one_pass(seed, turn, skipped if turn == done else 0)
 
-    def _volumes(self, shards: Sequence[Shard], skipped: int) -> Iterator[Volume]:
+    def one_pass(self, seed: int, turn: int = 0, skipped: int = 0) -> Iterator[T]:
+        """Deals the shuffled shards into lanes, which give a case each in turn."""
+        shards = [self.shards[index] for index in shuffled(len(self.shards), seed, turn)]
+        lanes = [shards[lane::_LANES] for lane in range(_LANES)]
+        counts = list(map(self._count, lanes))
+        order = [lane for n in range(max(counts)) for lane in range(_LANES) if n < counts[lane]]
+        readers = [
+            prefetch(self._prepared(dealt, order[:skipped].count(lane)))
+            for lane, dealt in enumerate(lanes)
+        ]
+        return (next(readers[lane]) for lane in order[skipped:])
+
+    def _count(self, shards: Sequence[Shard]) -> int:
+        return sum(id not in self.passed_over for shard in shards for id in shard.cases)
+
+    def _prepared(self, shards: Sequence[Shard], skipped: int) -> Iterator[T]:
         """Yields the cases in their stored order, without the first `skipped`."""
         for shard in shards:
-            if skipped < len(shard.cases):
+            ids = [id for id in shard.cases if id not in self.passed_over]
+            if wanted := set(ids[skipped:]):
                 cases = self._read(shard)
-                for number, name in enumerate(shard.cases):
-                    row = encode(self.config.encoding, self._covariates.get(name, {}))
+                for id in shard.cases:
                     with self._decoding:
-                        if number < skipped:
+                        if id not in wanted:
                             next(cases)
                             continue
-                        volume = volume_of(next(cases), row, self.config, self.window)
-                    yield volume
+                        prepared = self.prepare(next(cases), id)
+                    yield prepared
                 next(cases, None)  # Lets the reader check the end of the shard.
-            skipped = max(0, skipped - len(shard.cases))
+            skipped = max(0, skipped - len(ids))
 
     def _read(self, shard: Shard) -> Iterator[StoredCase | Record]:
         if self.backend.name != "TensorFlow":
@@ -182,24 +246,3 @@ class ShardReader:
         from train.data.tf_reader import read_cases
 
         return read_cases(self.data.storage, self.data.path, shard)
-
-    @cached_property
-    def _covariates(self) -> Mapping[str, Row]:
-        return self.data.covariates(self.shards) if self.config.encoding else {}
-
-    def _passes(self, seed: int, first: int) -> Iterator[Volume]:
-        done, skipped = divmod(first, case_count(self.shards))
-        for turn in itertools.count(done):
-            yield from self._one_pass(seed, turn, skipped if turn == done else 0)
-
-    def _one_pass(self, seed: int, turn: int, skipped: int) -> Iterator[Volume]:
-        """Deals the shuffled shards into lanes, which give a case each in turn."""
-        shards = [self.shards[index] for index in shuffled(len(self.shards), seed, turn)]
-        lanes = [shards[lane::_LANES] for lane in range(_LANES)]
-        counts = list(map(case_count, lanes))
-        order = [lane for n in range(max(counts)) for lane in range(_LANES) if n < counts[lane]]
-        readers = [
-            prefetch(self._volumes(dealt, order[:skipped].count(lane)))
-            for lane, dealt in enumerate(lanes)
-        ]
-        return (next(readers[lane]) for lane in order[skipped:])

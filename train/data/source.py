@@ -1,7 +1,7 @@
 """What a run needs from its data, whether that is shards or a user's iterable."""
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Protocol
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 from prep.core.grid import Shape
 from prep.core.plan import Plan
@@ -12,6 +12,15 @@ from train.config.covariates import Row
 from train.config.lineage import CaseSplit
 from train.config.run_folder import RunConfig
 from train.data.pool import Pool
+from train.data.sampler import StoredCase
+
+
+class CaseToLabel(NamedTuple):
+    """A case that self-training is to label. It has scribbles, or else no mask at all."""
+
+    case: StoredCase | Record
+    covariates: Row
+    is_scribbled: bool
 
 
 class CaseSource(Protocol):
@@ -32,6 +41,10 @@ class CaseSource(Protocol):
     @property
     def training_cases(self) -> int:
         """Counts the cases to train on, as far as that is known."""
+
+    @property
+    def unlabelled_scans(self) -> int:
+        """Counts the scans without a mask that this run may learn from."""
 
     @property
     def training_shapes(self) -> list[Shape]:
@@ -68,3 +81,9 @@ class CaseSource(Protocol):
 
     def pool(self, config: RunConfig, window: Shape, backend: Backend) -> Pool:
         """Makes the pool that patches are drawn from."""
+
+    def count_to_label(self, *, is_scribbled: bool) -> int:
+        """Counts the cases that self-training can label: scans, and training cases if scribbled."""
+
+    def to_label(self, config: RunConfig, backend: Backend, first: int) -> Iterator[CaseToLabel]:
+        """Gives the cases for self-training in a seeded order without end, from the `first` on."""

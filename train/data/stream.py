@@ -42,6 +42,7 @@ from train.config.run_folder import RunConfig
 from train.config.trained_on import LOCAL, Fingerprints
 from train.data.pool import Pool, RefillSchedule
 from train.data.sampler import Volume, volume_of
+from train.data.source import CaseToLabel
 from train.model.shapes import ShapeError
 
 logger = logging.getLogger(__name__)
@@ -215,6 +216,10 @@ class Stream:
     def held_out_shapes(self) -> list[Shape]:
         return [as_shape(record.label.shape) for record in self._held_out]
 
+    @property
+    def unlabelled_scans(self) -> int:
+        return 0
+
     def describe(self) -> str:
         every = self._patches_per_case
         held_out = len(self._held_out)
@@ -249,6 +254,12 @@ class Stream:
         refill = RefillSchedule(_MIXED_CASES, 0, self._patches_per_case, settings.pool_mb * 10**6)
         # An iterable cannot be skipped through, so a resumed run reads it from its start.
         return Pool(lambda _: self._volumes(config, window), refill, settings.seed)
+
+    def count_to_label(self, *, is_scribbled: bool) -> int:
+        return 0  # An iterable may not be readable a second time.
+
+    def to_label(self, config: RunConfig, backend: Backend, first: int) -> Iterator[CaseToLabel]:
+        return iter(())
 
     def _volumes(self, config: RunConfig, window: Shape) -> Iterator[Volume]:
         def later(element: Element) -> Record:

@@ -133,7 +133,8 @@ def model_card(
 def _origin(ensemble: Ensemble) -> Iterator[str]:
     """Says which model this is, and what each of its networks came from."""
     yield f"Its id is `{ensemble.id}`, which its DICOM results carry too.\n"
-    yield "| Network | Trained with | Labelled cases | Started from |\n|---|---|---|---|"
+    yield "| Network | Trained with | Labelled cases | Unlabelled scans | Started from |"
+    yield "|---|---|---|---|---|"
     for number, config in enumerate(ensemble.configs, 1):
         version = f"voxshard {config.release}" if config.release else _UNRECORDED
         cases = labelled_cases(config) if config.training_cases else _UNRECORDED
@@ -142,7 +143,8 @@ def _origin(ensemble: Ensemble) -> Iterator[str]:
         )
         if is_saved(config):
             version, parent = "the user's own loop", _UNRECORDED
-        yield f"| {number} | {_text(version)} | {cases} | {_text(parent)} |"
+        unlabelled = f"{config.unlabelled_scans:,}"
+        yield f"| {number} | {_text(version)} | {cases} | {unlabelled} | {_text(parent)} |"
     yield f"\nIt was exported with voxshard {release()}.\n"
 
 

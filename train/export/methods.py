@@ -59,6 +59,7 @@ def methods(ensemble: Ensemble) -> str:
     if ours:
         sentences.append(f"Training took {_each(ours, _length)}, each of {_each(ours, _batch)}")
         sentences.append(f"The optimiser was {_each(ours, _optimiser)}")
+        sentences += _shared(ours, _self_training)
     sentences += [*_shared(configs, _training), *_shared(configs, _prediction)]
     if len(configs) > 1:
         sentences.append("The networks' logits were averaged")
@@ -140,6 +141,19 @@ def _optimiser(config: RunConfig) -> str:
     settings = config.settings
     rate = f"rose to {settings.learning_rate:g} and fell linearly"
     return f"{_OPTIMISERS[settings.optimiser]} with a learning rate that {rate}"
+
+
+def _self_training(config: RunConfig) -> Iterator[str]:
+    if rounds := config.settings.self_training:
+        sources = []
+        if config.surveyed and config.surveyed.is_scribbled:
+            sources.append("the scribbled cases")
+        if config.unlabelled_scans:
+            sources.append(f"up to {counted(config.unlabelled_scans, 'unlabelled scan')}")
+        yield (
+            f"From step {rounds.first_step:,} on, {rounds.share:.0%} of the patches were "
+            f"model-labelled by self-training on {_listed(sources)}"
+        )
 
 
 def _training(config: RunConfig) -> Iterator[str]:

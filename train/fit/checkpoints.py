@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 import msgspec
 import numpy as np
@@ -19,6 +20,14 @@ _NAME = re.compile(r"step-\d{9,}\.npz")
 _KEPT = 2
 
 
+class Round(msgspec.Struct, array_like=True):
+    """A round of self-training: its first step, how many masks it used, and how sure all were."""
+
+    step: int
+    masks_used: int
+    certainty: float
+
+
 class Position(msgspec.Struct):
     """Where a run stands, besides its weights."""
 
@@ -28,6 +37,7 @@ class Position(msgspec.Struct):
     monitored_dice: list[float] = []
     # For the run's page: steps, each with the mean loss since the one before.
     losses: list[tuple[int, float]] = []
+    rounds: list[Round] = []
 
 
 class Checkpoints:
@@ -54,6 +64,13 @@ class Checkpoints:
         for stale in set(paths).difference(kept):
             self._storage.delete(stale)
         self._storage.delete_partial_files(self._folder)
+
+    def last_position(self) -> Position:
+        """Reads the newest position for a report, in which damaged checkpoints only cost curves."""
+        with suppress(UsageError):
+            if saved := self.newest():
+                return saved[1]
+        return Position()
 
     def newest(self) -> tuple[dict[str, np.ndarray], Position] | None:
         """Reads the newest checkpoint that is not damaged, if any was written."""

@@ -60,6 +60,7 @@ def new_config(
             encoding,
             surveyed,
             supply.partly_labelled,
+            unlabelled_scans=supply.unlabelled_scans,
         )
 
     recipe = Recipe(
@@ -68,6 +69,7 @@ def new_config(
         backend.device,
         init,
         cases=supply.training_cases,
+        to_label=supply.count_to_label(is_scribbled=anatomy.is_scribbled),
         anatomy=anatomy,
         covariates=width_of(encoding),
     )
@@ -109,7 +111,7 @@ def held_apart(supply: CaseSource, config: RunConfig) -> tuple[CaseSource, RunCo
         else:
             record = record.with_gap(manifest.digest, config.settings.fold)
     # After a resume, an iterable has not given all its cases again.
-    cases = max(len(split.training), config.training_cases or 0)
+    cases = max(len(split.training) - supply.unlabelled_scans, config.training_cases or 0)
     config = replace(config, trained_on=record, training_cases=cases)
     return supply.without(shared.left_out), config, shared
 

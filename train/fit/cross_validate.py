@@ -216,11 +216,12 @@ class _ModelFolder:
         self._outputs.claim(paths, [config_file])
         for run in self._runs.values():
             claim_run(self._run_outputs, run, config_file)
+        digest = self._data.training_digest(unlabelled=requested.unlabelled)
         for name in self._storage.list(self._path).folders:
             if match := re.fullmatch(r"fold_(\d+)", name):
                 run = os.path.join(self._path, name)
                 settings = replace(requested, fold=int(match[1]))
-                earlier_config(self._storage, run, settings, self._data.digest)
+                earlier_config(self._storage, run, settings, digest)
 
     def remove_outdated(self) -> None:
         """Removes the results while a fold is still to be trained: the folder is no model then."""
@@ -238,7 +239,7 @@ class _ModelFolder:
             cases = case_count(self._data.held_out(fold))
         self._forget_partial_scores(self._runs[fold], cases)
         return train(
-            Shards(self._data, fold),
+            Shards(self._data, fold, requested.unlabelled),
             self._runs[fold],
             replace(requested, fold=fold, validate_cases=cases),
             started=started,
@@ -297,7 +298,9 @@ class _ModelFolder:
         folds = []
         for (fold, run), config in zip(self._runs.items(), configs, strict=True):
             record = trained_on_by(self._storage, [run], [config], self._data.manifest)
-            folds.append(scored_in(Shards(self._data, fold).cohort(), record))
+            folds.append(
+                scored_in(Shards(self._data, fold, config.settings.unlabelled).cohort(), record)
+            )
         write_labels(self._outputs, self.masks, configs[0].targets)
         write_trained_on(self._outputs, self.masks, folds)
 

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,6 +119,8 @@ class Loop:
     budget: Budget
     monitor: Monitor
     curves: Curves
+    # Gives what a checkpoint must hold at present, besides the trainer's state.
+    other_arrays: Callable[[], Mapping[str, Tensor]]
     # Stores a checkpoint.
     save: Callable[[dict[str, np.ndarray], Position], None]
     # The numbers of the steps that were not finite.
@@ -155,12 +157,12 @@ class Loop:
         except KeyboardInterrupt:
             if self._latest:
                 step, state = self._latest
-                self._save(state, self._position_at(step))
+                self._save(state, *self._progress_at(step))
                 logger.warning(f"stopped and saved at step {step}.")
             raise
         if len(self._dropped) > self.position.step / 2:
             raise self._too_many_dropped(self.position.step)
-        self._save(self.trainer.state, self._position_at(self.position.step))
+        self._save(self.trainer.state, *self._progress_at(self.position.step))
 
     def _take_steps(self, batches: Iterator[Any]) -> None:
         position, schedule, clock = self.position, self.schedule, self.budget.clock
@@ -193,7 +195,7 @@ class Loop:
                     position.monitored_dice.append(dice)
                 if clock() - saved_at >= self.settings.checkpoint_seconds:
                     saving.do(
-                        self._save, self.trainer.state, self._position_at(step.number), step.loss
+                        self._save, self.trainer.state, *self._progress_at(step.number), step.loss
                     )
                     saved_at = clock()
                 saving.wait(1)
@@ -225,10 +227,17 @@ class Loop:
         history, patience = self.position.monitored_dice, self.settings.patience
         return bool(patience and history and len(history) - 1 - int(np.argmax(history)) >= patience)
 
-    def _position_at(self, step: int) -> Position:
-        """Copies the position for a checkpoint, which is written while the lists go on growing."""
-        dice, losses = list(self.position.monitored_dice), list(self.position.losses)
-        return Position(step, self.budget.clock(), list(self.schedule.pace), dice, losses)
+    def _progress_at(self, step: int) -> tuple[Position, Mapping[str, Tensor]]:
+        """Copies the rest of a checkpoint, which is written while the lists go on growing."""
+        position = Position(
+            step,
+            self.budget.clock(),
+            list(self.schedule.pace),
+            list(self.position.monitored_dice),
+            list(self.position.losses),
+            list(self.position.rounds),
+        )
+        return position, self.other_arrays()
 
     def _read_loss(self, step: StepResult) -> None:
         if not math.isfinite(self.curves.add(step)):
@@ -243,10 +252,12 @@ class Loop:
             f"{step}, it or its gradient was NaN or infinite"
         )
 
-    def _save(self, state: State, position: Position, loss: Tensor = 0.0) -> None:
+    def _save(
+        self, state: State, position: Position, others: Mapping[str, Tensor], loss: Tensor = 0.0
+    ) -> None:
         if not math.isfinite(float(loss)):  # A run that has diverged keeps its older checkpoints.
             return
         stored = self.trainer.stored(state)
         if not all(np.isfinite(array).all() for array in stored.values()):
             raise _NotFinite(f"the weights stopped being finite by step {position.step}")
-        self.save(stored, position)
+        self.save(stored | {name: np.asarray(array) for name, array in others.items()}, position)

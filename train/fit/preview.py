@@ -38,7 +38,7 @@ def write_preview(
     # A picture needs no budget, so no step is timed: it shows the patches of a run of given steps.
     if not (requested.steps or requested.minutes):
         requested = msgspec.structs.replace(requested, steps=1)
-    supply = Shards(data, requested.fold)
+    supply = Shards(data, requested.fold, requested.unlabelled)
     backend = find_backend().first_devices(1)
     config = new_config(supply, requested, backend)
     sampler = sampler_of(config, supply.training_shapes)

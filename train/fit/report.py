@@ -5,18 +5,17 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from prep.core.findings import UsageError, counted, sizes_text
+from prep.core.findings import counted, sizes_text
 from prep.core.logs import log_findings
 from prep.core.pictures import colour
 from prep.core.text import html_text
 from train.config.run_folder import RunConfig
 from train.config.trained_on import left_out
-from train.fit.checkpoints import Checkpoints, Position
+from train.fit.checkpoints import Position
 from train.fit.stress_test import ShiftedResult
 from train.score.dice import Scores, dice_text, interval_text, uncertainty
 
@@ -84,6 +83,32 @@ def shifts_note(config: RunConfig) -> str | None:
     )
 
 
+def self_training_note(
+    config: RunConfig, position: Position, *, watches_held_out: bool
+) -> str | None:
+    """Says what self-training added to the data, and how the model changed while it ran."""
+    plan, rounds = config.settings.self_training, position.rounds
+    if not (plan and rounds):
+        return None
+    made, used = len(rounds) * plan.scans_per_round, sum(entry.masks_used for entry in rounds)
+    tenth = math.ceil(len(rounds) / 10)
+    first, last = (
+        np.mean([r.certainty for r in part]) for part in (rounds[:tenth], rounds[-tenth:])
+    )
+    note = (
+        f"Self-training: the model made {counted(made, 'mask')} and trained on the {used:,} that "
+        f"it was surest of. Its certainty in them went from {first:.2f} to {last:.2f}."
+    )
+    checks = position.monitored_dice
+    checks_before = len(checks) * plan.first_step // position.step
+    if watches_held_out and checks_before:
+        note += (
+            f" Meanwhile Dice on the held-out patches went from {checks[checks_before - 1]:.3f} to "
+            f"{checks[-1]:.3f}."
+        )
+    return note
+
+
 def near_zero(config: RunConfig, dice: Sequence[float | None], confusion: np.ndarray) -> list[str]:
     """Names each structure whose `dice` is near zero, with the likely cause and what to try.
 
@@ -101,28 +126,30 @@ def render_page(
     scores: Scores,
     pictures: Mapping[str, bytes],
     shifted: Sequence[ShiftedResult],
-    checkpoints: Checkpoints,
+    position: Position,
 ) -> bytes:
     """Renders the scores, the curves, some of the cases, and the choices with their reasons."""
-    position = Position()
-    with suppress(UsageError):  # Damaged checkpoints only cost the curves.
-        if saved := checkpoints.newest():
-            _, position = saved
     spreads = [
         np.quantile(known, (0, 0.25, 0.5, 0.75, 1)) if len(known) else None
         for known in (column[~np.isnan(column)] for column in scores.dice_table().T)
     ]
     checks = position.monitored_dice
     watched = "held-out" if scores.held_out else "training"
+    certainties = [(entry.step, entry.certainty) for entry in position.rounds]
     plots = (
         _plot("Loss", position.losses, position.step),
         _plot(f"Dice on a few {watched} patches", list(enumerate(checks, 1)), len(checks)),
+        _plot("Certainty of the model-labelled masks", certainties, position.step),
     )
     context = {
         "scores": scores,
         "uncertainty": uncertainty(scores),
         "interval": interval_text,
         "position": position,
+        "self_training": self_training_note(
+            config, position, watches_held_out=bool(scores.held_out)
+        ),
+        "has_unlabelled": bool(config.unlabelled_scans),
         "structures": list(zip(scores.structures, spreads, strict=True)),
         "curves": [plot for plot in plots if plot],
         "choices": [_note_parts(note) for note in (*config.notes, mirror_note(config)) if note],

@@ -1,6 +1,5 @@
 """Takes a run from its cases to its weights and held-out scores, or goes on where it stopped."""
 
-import itertools
 import logging
 import math
 import os
@@ -28,15 +27,23 @@ from train.config.run_folder import (
     write_weights,
 )
 from train.config.settings import Requested, Settled
-from train.data.batches import made_up_batch, sampler_of, samples_of, sent_batches
+from train.data.batches import made_up_batch, sampler_of
 from train.data.source import CaseSource
 from train.export.own_graph import warn_unless_exportable, write_own_graph
 from train.fit.checkpoints import Checkpoints, Position
 from train.fit.configure import held_apart, new_config, with_left_out, with_unknown_parent
 from train.fit.loop import Budget, Loop, Schedule
 from train.fit.monitor import Board, Curves, Monitor
-from train.fit.report import log_scores, mirror_note, near_zero, render_page, shifts_note
+from train.fit.report import (
+    log_scores,
+    mirror_note,
+    near_zero,
+    render_page,
+    self_training_note,
+    shifts_note,
+)
 from train.fit.resume import claim_run, earlier_config, is_finished
+from train.fit.self_training import Batches, TeacherState, teacher_in
 from train.fit.step import Trainer
 from train.fit.timing import (
     overrun_note,
@@ -118,7 +125,7 @@ class _Session:
         logger.info(f"Precision: {config.settings.precision}")
         logger.info(f"Parameters: {trainer.parameters:,}")
         logger.info(supply.describe())
-        position = self._restore(trainer, config)
+        position, teacher = self._restore(trainer, config)
         if not position.step:
             warn_unless_exportable(config, trainer.weights())
         pace = position.pace or list(config.settings.pace or ())
@@ -136,10 +143,7 @@ class _Session:
         self._save_config(config)
 
         pool = supply.pool(config, sampler.window, backend)
-        samples = samples_of(pool, sampler, position.step * settings.patches_per_step)
-        if schedule.total_steps is not None:
-            steps_left = schedule.total_steps - position.step
-            samples = itertools.islice(samples, steps_left * settings.patches_per_step)
+        feed = Batches(supply, config, backend, trainer, sampler, pool, position, teacher)
         board = Board(supply.storage, self.run)
         monitor = Monitor(supply, config, backend, board)
         curves = Curves(board, settings, pool.refill, position.losses)
@@ -150,8 +154,18 @@ class _Session:
             self.checkpoints.save(state, reached)
             board.flush()
 
-        loop = Loop(settings, trainer, schedule, position, budget, monitor, curves, save)
-        with closing(sent_batches(samples, settings.batch_size, backend)) as batches:
+        loop = Loop(
+            settings,
+            trainer,
+            schedule,
+            position,
+            budget,
+            monitor,
+            curves,
+            feed.other_arrays,
+            save,
+        )
+        with closing(feed.until(schedule.total_steps)) as batches:
             loop.run(batches, self.checkpoints)
 
         _, config, _ = held_apart(supply, config)
@@ -174,12 +188,12 @@ class _Session:
         scores = with_left_out(validation.scores, overlap)
         config = replace(config, validated=validation.validated)
         self._save_config(config)
-        page = render_page(
-            config, scores, validation.pictures, validation.shifted, self.checkpoints
-        )
+        position = self.checkpoints.last_position()
+        page = render_page(config, scores, validation.pictures, validation.shifted, position)
         self.outputs.write(page_path(self.outputs, self.run), page)
         self.outputs.write(os.path.join(self.run, METRICS_FILE), json_text(scores))
         notes = (
+            self_training_note(config, position, watches_held_out=bool(scores.held_out)),
             mirror_note(config),
             shifts_note(config),
             overrun_note(config.settings, self.spent()),
@@ -188,20 +202,21 @@ class _Session:
             logger.info(note)
         return scores
 
-    def _restore(self, trainer: Trainer, config: RunConfig) -> Position:
-        """Loads the newest checkpoint, or else the weights of `--init`."""
+    def _restore(self, trainer: Trainer, config: RunConfig) -> tuple[Position, TeacherState | None]:
+        """Loads the newest checkpoint, or else `--init`. It also returns the teacher, if any."""
         if saved := self.checkpoints.newest():
             state, position = saved
+            teacher = teacher_in(state)
             trainer.restore(state)
             minutes = position.seconds / 60
             logger.info(f"Resuming from step {position.step}, after {minutes:.1f} minutes.")
-            return position
+            return position, teacher
         if parent := config.settings.init:
             storage = self.supply.storage
             weights, parent_config = read_weights(storage, parent), read_config(storage, parent)
             trainer.start_from(transferred(trainer.weights(), config, weights, parent_config))
             logger.info(f"Starting from the weights of {parent}.")
-        return Position()
+        return Position(), None
 
     def _budget(
         self,

@@ -60,7 +60,10 @@ def save_model(
         [0, 1]
     """
     started, opened, run = time.monotonic(), open_data(os.fspath(data)), os.fspath(output)
-    storage, supply = opened.storage, Shards(opened, "all" if fold is None else fold)
+    storage, supply = (
+        opened.storage,
+        Shards(opened, "all" if fold is None else fold, with_unlabelled=False),
+    )
     if has_work(storage, run):
         raise UsageError(f"{run} holds a model already. Use another folder.")
     if covariates and fold is None:

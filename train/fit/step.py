@@ -60,9 +60,10 @@ class Trainer:
             _, state = self._stepped(batches, 0.0)
         float(state.updates)
 
-    def weights(self) -> dict[str, np.ndarray]:
-        """Returns the weights that prediction needs."""
-        weights = self._programs.optimiser.packing.unpack(np.asarray(self.state.weights))
+    def weights(self, vector: Tensor | None = None) -> dict[str, np.ndarray]:
+        """Returns the weights that prediction needs, from the state's vector or from another."""
+        vector = self.state.weights if vector is None else vector
+        weights = self._programs.optimiser.packing.unpack(np.asarray(vector))
         return {name: weights[name] for name in PureNetwork(self._programs.unet).shapes}
 
     def start_from(self, weights: Mapping[str, np.ndarray]) -> None:

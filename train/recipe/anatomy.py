@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from prep.cohort.outliers import range_of
 from prep.core.grid import Shape, Spacing, as_spacing, bounding_box
@@ -43,6 +44,10 @@ _STEADY, _NEAR = 0.85, 0.75
 _LEAST_MARGINS = (0.4, 0.1, 0.1, 0.1)
 # However much the volumes vary, none is usual that lies beyond them all by this factor.
 _FAR_VOLUME = 1.5
+# So few masks show organs only if every label is steady, and lies within this share of the scan.
+_FEWEST_FOR_ORGAN, _ORGAN_SHIFT = 3, 0.25
+# Scribbles leave most of a scan ignored, and little of them is so many voxels wide in any plane.
+_LEAST_IGNORED, _STROKE_VOXELS, _MOST_WIDE, _CASES_FOR_STROKES = 0.5, 9, 0.3, 8
 
 
 class LabelInCase(NamedTuple):
@@ -77,6 +82,7 @@ class Anatomy:
     # Voxels × channels, from all cases.
     intensities: dict[int, np.ndarray]
     levels: tuple[Levels | None, ...] = ()
+    is_scribbled: bool = False
     _trips: dict[Spacing, dict[int, list[float]]] = field(default_factory=dict)
 
     @property
@@ -103,7 +109,7 @@ class Anatomy:
         limits = {}
         for value, by_case in sorted(self.measured.items()):
             cases = by_case.values()
-            if _is_steady_piece(cases, len(cases), _ORGAN_VOLUME_RATIO):
+            if self._is_organ(cases, len(cases), _ORGAN_VOLUME_RATIO):
                 smallest_ml = self.voxel_ml * min(case.smallest_voxels for case in cases)
                 limits[value] = float(f"{_STRAY_SHARE * smallest_ml:.2g}")
         return limits
@@ -120,6 +126,9 @@ class Anatomy:
             if max(Counter(label.pieces for label in cases.values()).values())
             >= _STEADY * self.cases
         ]
+        if self.is_scribbled:  # Strokes say nothing of pieces, and one label alone may be a lesion.
+            steady = [c for c in self.measured.values() if len(c) >= _STEADY * self.cases]
+            steady = steady if len(steady) > 1 else []
 
         def holds(case: int) -> bool:
             anchors = [cases[case].corners for cases in steady if case in cases]
@@ -139,7 +148,26 @@ class Anatomy:
             value: LabelFacts(len(self.measured[value]), round(ceiling, 3), *self._usual(value))
             for value, ceiling in sorted(self.ceilings(spacing_mm).items())
         }
-        return MaskSurvey(self.cases, self.region_mm, labels, self.levels, self._organs())
+        return MaskSurvey(
+            self.cases, self.region_mm, labels, self.levels, self._organs(), self.is_scribbled
+        )
+
+    def _is_organ(self, cases: Collection[LabelInCase], among: int, volume_ratio: float) -> bool:
+        """Tells whether a label is one piece in nearly all of `among` masks, of a like volume."""
+        fewest = _FEWEST_FOR_ORGAN if self._all_keep_their_place else _CASES_FOR_ORGAN
+        small, large = np.percentile([case.voxels for case in cases], [10, 90])
+        single = sum(case.pieces <= 1 for case in cases)
+        is_one_piece = single >= max(fewest, _ONE_PIECE_SHARE * among)
+        return bool(is_one_piece and large <= volume_ratio * small and not self.is_scribbled)
+
+    @cached_property
+    def _all_keep_their_place(self) -> bool:
+        """Tells whether there are several labels, each at about one place in every mask."""
+        return len(self.measured) > 1 and all(
+            len(cases) == self.cases
+            and np.ptp([case.centre for case in cases.values()], axis=0).max() <= _ORGAN_SHIFT
+            for cases in self.measured.values()
+        )
 
     def _organs(self) -> tuple[int, ...]:
         """Finds the labels that nearly every mask holds in one piece, of a like size."""
@@ -147,7 +175,7 @@ class Anatomy:
         return tuple(
             value
             for value, by_case in sorted(self.measured.items())
-            if _is_steady_piece(by_case.values(), self.cases, 2 * _ORGAN_VOLUME_RATIO)
+            if self._is_organ(by_case.values(), self.cases, 2 * _ORGAN_VOLUME_RATIO)
         )
 
     def _usual(self, value: int) -> tuple[tuple[float, float] | None, tuple[Place, Place] | None]:
@@ -155,7 +183,7 @@ class Anatomy:
         cases = self.measured[value].values()
         table = np.array([(math.log(case.voxels * self.voxel_ml), *case.centre) for case in cases])
         ranges = [usual for usual in map(range_of, table.T) if usual]
-        if not ranges:
+        if not ranges or self.is_scribbled:
             return None, None
         margins = np.maximum([usual.width for usual in ranges], _LEAST_MARGINS)
         low, high = np.transpose([(usual.low, usual.high) for usual in ranges])
@@ -181,6 +209,7 @@ def survey(records: Iterable[Record], targets: Targets, plan: Plan) -> Anatomy:
     blocks: dict[int, list[np.ndarray]] = defaultdict(list)
     intensities = defaultdict(list)
     extents, scanned, ignored = [], [], []
+    strokes: list[bool] = []
     most_blocks = max(_FEWEST_BLOCKS, _BLOCKS // (len(targets.labels) - 1))
     for case, record in enumerate(records):
         label = structures = record.label
@@ -188,6 +217,8 @@ def survey(records: Iterable[Record], targets: Targets, plan: Plan) -> Anatomy:
             label = targets.class_table[label]
             structures = label * (label != UNLABELLED)
             ignored.append(np.mean(label == UNLABELLED))
+            if ignored[-1] > _LEAST_IGNORED and len(strokes) < _CASES_FOR_STROKES:
+                strokes.append(_are_strokes(label != UNLABELLED))
         scanned.append(record.source_grid.spacing_mm)
         labelled = record.image[structures > 0]
         for index, channel in enumerate(plan.channels):
@@ -226,15 +257,16 @@ def survey(records: Iterable[Record], targets: Targets, plan: Plan) -> Anatomy:
         dict(blocks),
         {value: np.concatenate(rows, dtype=np.float32) for value, rows in intensities.items()},
         tuple(map(usual_levels, levels)),
+        is_scribbled=bool(np.mean(ignored or 0) > _LEAST_IGNORED and all(strokes)),
     )
 
 
-def _is_steady_piece(cases: Collection[LabelInCase], among: int, volume_ratio: float) -> bool:
-    """Tells whether a label is one piece in nearly all of `among` masks, and of a like volume."""
-    small, large = np.percentile([case.voxels for case in cases], [10, 90])
-    single = sum(case.pieces <= 1 for case in cases)
-    is_one_piece = single >= max(_CASES_FOR_ORGAN, _ONE_PIECE_SHARE * among)
-    return bool(is_one_piece and large <= volume_ratio * small)
+def _are_strokes(annotated: np.ndarray) -> bool:
+    """Tells scribbles from whole slices or blocks, beside which a structure may lie unmarked."""
+    annotated = annotated[bounding_box(annotated) or ()]
+    planes = _STROKE_VOXELS - (_STROKE_VOXELS - 1) * np.eye(3, dtype=int)
+    wide = max(ndimage.minimum_filter(annotated, plane, mode="constant").sum() for plane in planes)
+    return bool(wide <= _MOST_WIDE * annotated.sum())
 
 
 def _block(label: np.ndarray, number: int, place: Sequence[int]) -> np.ndarray:

@@ -13,12 +13,14 @@ from prep.core.findings import BadCase, UsageError, first_few, sizes_text
 from prep.core.grid import Spacing
 from prep.core.limits import check_size, record_bytes
 from prep.core.plan import Plan
+from prep.core.resample import coarse_axis
 from train.backend.interface import Device
 from train.config.run_folder import RunConfig
 from train.config.settings import (
     AUGMENTATIONS,
     USUAL_FOREGROUND_SHARE,
     USUAL_LOSS,
+    Augmentation,
     Requested,
     Settled,
     Strength,
@@ -29,6 +31,7 @@ from train.data.pool import default_pool_mb
 from train.recipe.anatomy import Anatomy
 from train.recipe.notes import Chooser, size_notes
 from train.recipe.own import own_choices, own_network_for
+from train.recipe.self_training import self_training, self_training_text
 from train.recipe.sizes import BudgetChoice, SizePlanner, SizeSearch, usual_limits
 from train.recipe.views import ViewPlanner
 
@@ -43,6 +46,8 @@ _PATCHES_FOR_FULL, _PATCHES_FOR_STRONG = 100, 150
 # With fewer patches in all, augmentation is rarer in proportion, down to that share of its rates.
 _PATCHES_FOR_ALL_RATES, _LEAST_RATES = 8_000, 0.25
 _STEPS_FOR_STRONG = 2_000
+# With fewer cases, that share of the patches may be turned by up to so many degrees.
+_FEW_CASES, _TURNED_SHARE, _ANY_ANGLE = 30, 0.6, 180.0
 # The steps that it takes to learn the mirror images other than left to right.
 _STEPS_FOR_ALL_MIRRORS = 10_000
 _SHORT_RUN_FOREGROUND_SHARE = 2 / 3
@@ -69,7 +74,7 @@ class Proposal(NamedTuple):
 
 class Recipe:
     """Settles a run's settings. `cases` is the number to train on, and `init` the run to fine-tune.
-    `covariates` is the width of the second input.
+    `covariates` is the width of the second input, and self-training has `to_label` scans.
 
     Under a time budget, the choice depends on how long a real step takes. So the caller times the
     step of each proposal that needs it, reports back, and asks for the next.
@@ -83,6 +88,7 @@ class Recipe:
         init: RunConfig | None = None,
         *,
         cases: int,
+        to_label: int = 0,
         anatomy: Anatomy | None = None,
         covariates: int = 0,
     ) -> None:
@@ -105,6 +111,7 @@ class Recipe:
         views = ViewPlanner(plan, anatomy)
         planner = SizePlanner(requested, views, device, memory_bytes, outputs, init, own)
         self._search = SizeSearch(planner, cases)
+        self._to_label = to_label
 
     def propose(self, spent_seconds: float = 0.0) -> Proposal:
         """Returns the best settings by what is known, with `spent_seconds` of the budget gone."""
@@ -116,7 +123,7 @@ class Recipe:
         else:
             budget = search.best(spent_seconds)
         self._proposed = budget.size
-        settings, notes = _settled(budget, search.cases, self._pool_mb)
+        settings, notes = _settled(budget, search.cases, self._to_label, self._pool_mb)
         settings = msgspec.structs.replace(settings, **self._own_choices)
         return Proposal(settings, notes, needs_timing=not (steps or search.is_timed(budget.size)))
 
@@ -166,7 +173,9 @@ def _require_room_for(spacing: Spacing, plan: Plan) -> None:
         raise UsageError(str(error)) from None
 
 
-def _settled(budget: BudgetChoice, cases: int, pool_mb: int) -> tuple[Settled, list[str]]:
+def _settled(
+    budget: BudgetChoice, cases: int, to_label: int, pool_mb: int
+) -> tuple[Settled, list[str]]:
     """Makes every choice that follows from the size and the number of steps."""
     planner, size = budget.planner, budget.size
     requested, plan, init = planner.requested, planner.plan, planner.init
@@ -195,6 +204,11 @@ def _settled(budget: BudgetChoice, cases: int, pool_mb: int) -> tuple[Settled, l
         reason if share == 1 else f"at {share:.0%} of its rates, as a short run cannot learn more",
         lambda strength: strength if isinstance(strength, str) else "as in the config",
     )
+    augmentation = AUGMENTATIONS.get(augmentation, augmentation).scaled(share)
+    if requested.augmentation is None and cases < _FEW_CASES:
+        augmentation = _for_few_cases(augmentation, budget, strength)
+        if augmentation.turn_degrees == _ANY_ANGLE:
+            choose.notes.append("Turns: any angle in the slice plane (few cases show few angles)")
     choose(
         "foreground_share",
         *_foreground_share(budget),
@@ -215,6 +229,10 @@ def _settled(budget: BudgetChoice, cases: int, pool_mb: int) -> tuple[Settled, l
     choose("batch_dice", *_batch_dice(budget), lambda on: "on" if on else "off")
     if requested.loss != USUAL_LOSS:
         choose("loss", requested.loss, "")
+    choose.chosen["self_training"] = None
+    if to_label:
+        rounds, reason = self_training(budget, cases, to_label, pool_mb)
+        choose("self_training", rounds, reason, self_training_text)
     choose("window_growth", _WINDOW_GROWTH, "", lambda _: "")
     choices: dict[str, Any] = choose.chosen | {
         "spacing": size.spacing_mm,
@@ -226,7 +244,7 @@ def _settled(budget: BudgetChoice, cases: int, pool_mb: int) -> tuple[Settled, l
         "filters": network.filters,
         "architecture": "light" if network.light else "full",
         "network": network,
-        "augmentation": AUGMENTATIONS.get(augmentation, augmentation).scaled(share),
+        "augmentation": augmentation,
         "mirror_axes": tuple(sorted(set(mirror_axes))),
         "ignore_label": targets.ignore_label,
         "regions": dict(targets.regions),
@@ -245,6 +263,20 @@ def _strength(steps: int, patches_per_case: float) -> tuple[Strength, str]:
     if patches_per_case >= _PATCHES_FOR_FULL:
         return "full", f"{seen}, which would else be learnt by heart"
     return "light", f"{seen}, so it is kept to what other scanners and patients need"
+
+
+def _for_few_cases(usual: Augmentation, budget: BudgetChoice, strength: Strength) -> Augmentation:
+    """Leaves each tissue its brightness, as a few cases cannot teach shape alone, and turns more.
+
+    Whoever plans a stack of thick MRI slices chooses its angles, so a new scan may lie as none of
+    the few does. A CT's angles follow from the table.
+    """
+    is_planned = coarse_axis(budget.size.spacing_mm) is not None and not any(
+        channel.keeps_scale for channel in budget.planner.plan.channels
+    )
+    if is_planned and strength != "light":
+        usual = msgspec.structs.replace(usual, turn=_TURNED_SHARE, turn_degrees=_ANY_ANGLE)
+    return msgspec.structs.replace(usual, tissue=0.0)
 
 
 def _augmented_share(patches_per_case: float, cases: int) -> float:

@@ -46,7 +46,9 @@ class ViewPlanner:
         """Returns the usual box around all structures with its margin, or else the whole scan."""
         scan = self.scan(spacing_mm)
         anatomy = self.anatomy
-        if not anatomy or not anatomy.measured or anatomy.ignored_share > _MOST_IGNORED:
+        if not anatomy or not anatomy.measured:
+            return scan
+        if anatomy.ignored_share > _MOST_IGNORED and not anatomy.is_scribbled:
             return scan
         sizes = np.divide(anatomy.region_mm, spacing_mm) * (1 + 1 / MARGINS_PER_PATCH)
         return as_shape(np.clip(np.ceil(sizes), 1, scan))
