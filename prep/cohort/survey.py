@@ -147,7 +147,9 @@ def survey_loaded(case: LoadedCase, settings: SurveySettings) -> Survey:
     )
     findings = list(case.warnings)
     inside = int(np.count_nonzero(classes))
-    if outside := sum(label.voxels for label in labels) - inside:
+    if settings.ignore in case.mask.values:  # Around scribbles, it fills the blank rim too.
+        inside -= int(np.count_nonzero(classes == case.mask.values.index(settings.ignore)))
+    if outside := sum(label.voxels for label in labels if label.value != settings.ignore) - inside:
         cause = (
             f"{counted(outside, 'labelled voxel')} lie beyond the image's non-zero box and are "
             "cropped away"

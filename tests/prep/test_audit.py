@@ -20,6 +20,7 @@ from tests.helpers import (
     records,
     save,
     survey,
+    volumes,
     write_csv,
 )
 from tests.prep.summaries import surveyed
@@ -213,3 +214,12 @@ def test_nothing_of_a_withdrawn_case_is_left_after_prune(tmp_path):
     assert [name for name, content in contents(data).items() if b"drawn" in content] == []
     assert len(list(data.glob("surveys/????????*"))) == len(list(data.glob("shards/*"))) == 3
     assert convert(rows, data) == 0
+
+
+@pytest.mark.parametrize(("value", "codes"), [(1, ["label-outside"]), (2, [])])
+def test_the_ignore_label_may_lie_in_a_blank_rim(tmp_path, value, codes):
+    image, mask = volumes()
+    image[-2:], mask[-2:] = 0, value
+    row = add_case(tmp_path, "c", image, mask)
+    result = survey(str(tmp_path / row["image"]), str(tmp_path / row["label"]), ignore=2)
+    assert [finding.code for finding in result.findings] == codes

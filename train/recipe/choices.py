@@ -4,7 +4,7 @@ import math
 import re
 import statistics
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,22 +13,19 @@ from prep.core.findings import BadCase, UsageError, first_few, sizes_text
 from prep.core.grid import Spacing
 from prep.core.limits import check_size, record_bytes
 from prep.core.plan import Plan
-from prep.core.resample import coarse_axis
 from train.backend.interface import Device
 from train.config.run_folder import RunConfig
 from train.config.settings import (
-    AUGMENTATIONS,
     USUAL_FOREGROUND_SHARE,
     USUAL_LOSS,
-    Augmentation,
     Requested,
     Settled,
-    Strength,
     Stretch,
 )
 from train.config.targets import Targets, targets_of
 from train.data.pool import default_pool_mb
 from train.recipe.anatomy import Anatomy
+from train.recipe.augmentation import LONG_RUN_STEPS, choose_augmentation, usual_mirror_axes
 from train.recipe.notes import Chooser, size_notes
 from train.recipe.own import own_choices, own_network_for
 from train.recipe.self_training import self_training, self_training_text
@@ -39,17 +36,6 @@ _RATES = {"muon": 7e-3, "adamw": 3e-3}
 _FINE_TUNING_SHARE = 1 / 3
 # Decay acts at every step, so its rate falls with the square root of their number.
 _DECAY_AT_ONE_STEP, _MOST_DECAY = 12, 0.4
-# From here on, a run has steps to spare for whatever makes a model robust.
-_LONG_RUN_STEPS = 25_000
-# The patches drawn from each case before a network starts to learn the cases by heart.
-_PATCHES_FOR_FULL, _PATCHES_FOR_STRONG = 100, 150
-# With fewer patches in all, augmentation is rarer in proportion, down to that share of its rates.
-_PATCHES_FOR_ALL_RATES, _LEAST_RATES = 8_000, 0.25
-_STEPS_FOR_STRONG = 2_000
-# With fewer cases, that share of the patches may be turned by up to so many degrees.
-_FEW_CASES, _TURNED_SHARE, _ANY_ANGLE = 30, 0.6, 180.0
-# The steps that it takes to learn the mirror images other than left to right.
-_STEPS_FOR_ALL_MIRRORS = 10_000
 _SHORT_RUN_FOREGROUND_SHARE = 2 / 3
 _ON_REGION_SHARE = 0.9
 # A window may be so much larger than the patch on each axis, if it then holds a whole scan.
@@ -196,19 +182,7 @@ def _settled(
         "the more steps, the less in each",
     )
     patches_per_case = budget.steps * batch_size * requested.accumulate / cases
-    strength, reason = _strength(budget.steps, patches_per_case)
-    share = _augmented_share(patches_per_case, cases) if requested.augmentation is None else 1
-    augmentation = choose(
-        "augmentation",
-        strength,
-        reason if share == 1 else f"at {share:.0%} of its rates, as a short run cannot learn more",
-        lambda strength: strength if isinstance(strength, str) else "as in the config",
-    )
-    augmentation = AUGMENTATIONS.get(augmentation, augmentation).scaled(share)
-    if requested.augmentation is None and cases < _FEW_CASES:
-        augmentation = _for_few_cases(augmentation, budget, strength)
-        if augmentation.turn_degrees == _ANY_ANGLE:
-            choose.notes.append("Turns: any angle in the slice plane (few cases show few angles)")
+    augmentation = choose_augmentation(choose, budget, cases, patches_per_case)
     choose(
         "foreground_share",
         *_foreground_share(budget),
@@ -223,7 +197,9 @@ def _settled(
     _choose_from_masks(choose, planner.views.anatomy, plan, targets, init)
     mirror_axes = choose(
         "mirror_axes",
-        *_mirror_axes(plan, budget.steps, patches_per_case, bool(choose.chosen["mirror_pairs"])),
+        *usual_mirror_axes(
+            plan, budget.steps, patches_per_case, bool(choose.chosen["mirror_pairs"])
+        ),
         lambda axes: ", ".join("xyz"[axis] for axis in sorted(set(axes))) or "none",
     )
     choose("batch_dice", *_batch_dice(budget), lambda on: "on" if on else "off")
@@ -253,44 +229,12 @@ def _settled(
     return Settled(**msgspec.structs.asdict(requested) | choices), choose.notes
 
 
-def _strength(steps: int, patches_per_case: float) -> tuple[Strength, str]:
-    """Chooses the strength of augmentation. Like those below, it also returns the reason."""
-    seen = f"about {patches_per_case:,.0f} patches come from each case"
-    if patches_per_case >= _PATCHES_FOR_STRONG and steps >= _STEPS_FOR_STRONG:
-        return "strong", f"{seen}, so only new shapes can teach more"
-    if steps >= _LONG_RUN_STEPS:
-        return "full", "a long run has the steps to learn from it"
-    if patches_per_case >= _PATCHES_FOR_FULL:
-        return "full", f"{seen}, which would else be learnt by heart"
-    return "light", f"{seen}, so it is kept to what other scanners and patients need"
-
-
-def _for_few_cases(usual: Augmentation, budget: BudgetChoice, strength: Strength) -> Augmentation:
-    """Leaves each tissue its brightness, as a few cases cannot teach shape alone, and turns more.
-
-    Whoever plans a stack of thick MRI slices chooses its angles, so a new scan may lie as none of
-    the few does. A CT's angles follow from the table.
-    """
-    is_planned = coarse_axis(budget.size.spacing_mm) is not None and not any(
-        channel.keeps_scale for channel in budget.planner.plan.channels
-    )
-    if is_planned and strength != "light":
-        usual = msgspec.structs.replace(usual, turn=_TURNED_SHARE, turn_degrees=_ANY_ANGLE)
-    return msgspec.structs.replace(usual, tissue=0.0)
-
-
-def _augmented_share(patches_per_case: float, cases: int) -> float:
-    """Thins out the augmentation of a short run on many cases, where it would cost accuracy."""
-    length = patches_per_case * cases / _PATCHES_FOR_ALL_RATES
-    return min(1.0, round(max(_LEAST_RATES, length, patches_per_case / _PATCHES_FOR_FULL), 2))
-
-
 def _foreground_share(budget: BudgetChoice) -> tuple[float, str]:
     size = budget.size
     scan = budget.planner.views.scan(size.spacing_mm)
     if size.coarse_mm:
         return _ON_REGION_SHARE, "the coarse view rules out the rest of a scan"
-    if budget.steps < _LONG_RUN_STEPS and math.prod(scan) > 8 * math.prod(size.patch):
+    if budget.steps < LONG_RUN_STEPS and math.prod(scan) > 8 * math.prod(size.patch):
         return _SHORT_RUN_FOREGROUND_SHARE, "a short run would seldom meet the target by chance"
     return USUAL_FOREGROUND_SHARE, "as in nnU-Net"
 
@@ -306,22 +250,6 @@ def _batch_dice(budget: BudgetChoice) -> tuple[bool, str]:
     if held < _HELD_FOR_OWN_DICE:
         return True, "many patches lack a label"
     return False, "most patches hold every label"
-
-
-def _mirror_axes(
-    plan: Plan, steps: int, patches_per_case: float, has_pairs: bool
-) -> tuple[tuple[Literal[0, 1, 2], ...], str]:
-    allowed = plan.suggested.mirror_axes
-    if has_pairs and 0 not in allowed:
-        return (0,), "the labelled anatomy is symmetric"
-    if steps >= 2 * _LONG_RUN_STEPS or allowed in ((), (0,)):
-        return allowed, "all that the plan allows"
-    if steps >= _STEPS_FOR_ALL_MIRRORS and patches_per_case >= _PATCHES_FOR_FULL:
-        return allowed, "all that the plan allows, since the run sees each case so often"
-    # Bodies are nearly symmetric from left to right, so that mirror image costs nothing to learn.
-    if 0 in allowed:
-        return (0,), "the others pay only in long runs, and each doubles the time to predict"
-    return (), "the labels differ by side, and the other axes pay only in long runs"
 
 
 def _stretches(plan: Plan, anatomy: Anatomy) -> tuple[Stretch, ...]:
