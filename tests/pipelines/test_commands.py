@@ -11,6 +11,7 @@ import prep
 from pipelines.command import COMMANDS, main
 from pipelines.dataflow.template import IMAGE_PARAMETER, KEYWORDS, METADATA
 from prep.commands.options import ConvertOptions
+from train.cli import requested_settings
 from train.config.settings import Requested
 from train.options import PredictOptions, TrainOptions
 from train.predict.segmentation import ENDINGS
@@ -58,7 +59,8 @@ def test_conversions_flags_are_the_arguments_of_convert():
 
 def test_no_flag_of_training_is_dropped_on_its_way_to_the_settings():
     others = fields_of(TrainOptions).keys() - set(Requested.__struct_fields__)
-    assert others == {"data", "output", "config", "backend", "overwrite"}
+    assert others == {"data", "output", "config", "backend", "overwrite", "no_unlabelled"}
+    assert not requested_settings(TrainOptions(no_unlabelled=True)).unlabelled
     for name in ("precision", "architecture"):
         allowed = repr(Requested.__annotations__[name])
         choices = fields_of(TrainOptions)[name].metadata["settings"]["choices"]

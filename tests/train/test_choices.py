@@ -141,7 +141,12 @@ def test_augmentation_grows_as_cases_are_seen_more_often():
     ]
     light, full, strong = (AUGMENTATIONS[name] for name in ("light", "full", "strong"))
     # It has 4,000 patches, which is half of what all of `light` needs, or 80 from each case.
-    assert strengths == [light.scaled(0.5), light.scaled(0.8), full, strong]
+    assert strengths == [
+        light.scaled(0.5),
+        light.scaled(0.8),
+        full,
+        msgspec.structs.replace(strong, tissue=0),
+    ]
     assert strengths[0].noise == light.noise / 2 and strengths[0].mirror == light.mirror
 
 

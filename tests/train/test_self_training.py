@@ -11,12 +11,17 @@ from prep.commands.shell import FAILED
 from tests.helpers import add_case, cohort, convert, read_json, records, save, volumes
 from tests.train.runs import TINY, assert_same_weights, configured, run_train, weights
 from train.backend.startup import find_backend
+from train.cli import requested_settings
 from train.config.targets import UNLABELLED
+from train.data.dataset import open_data
+from train.data.sampler import at_run_spacing
 from train.data.shards import Shards
 from train.data.source import CaseToLabel
 from train.fit import self_training
 from train.fit.step import Trainer
 from train.fit.teacher import ModelLabelled, Teacher
+from train.options import TrainOptions
+from train.recipe.scribbles import marked_pieces
 
 ROUNDS = {"first_step": 40, "round_steps": 6, "scans_per_round": 3, "share": 0.5}
 FREE = {f"u{seed}" for seed in range(20, 27)}
@@ -129,6 +134,20 @@ def test_the_share_follows_how_often_the_labelled_cases_are_seen(archive, self_t
     assert (adapting.share, adapting.first_step) == (0.5, 0)
 
 
+def test_with_fewer_patients_than_folds_none_is_held_out_unless_that_is_asked_for(
+    tmp_path, archive
+):
+    rows = cohort(tmp_path, 3)
+    rows.append(
+        {"case": "u", "image": save(tmp_path / "u.nii", volumes(9)[0]), "split": "unlabelled"}
+    )
+    assert convert(rows, tmp_path / "data") == 0
+    few, five = open_data(str(tmp_path / "data")), open_data(str(archive))
+    assert requested_settings(TrainOptions(), few).fold == "all"
+    assert requested_settings(TrainOptions(fold=0), few).fold == 0
+    assert requested_settings(TrainOptions(), five).fold == 0
+
+
 def teacher_that_sees(config, mask, monkeypatch):
     """A teacher whose network is sure of `mask`, whatever it is shown."""
     teacher = Teacher(config, find_backend(), mask.shape)
@@ -202,7 +221,7 @@ def test_scribbles_are_completed_and_what_no_stroke_touches_is_background(tmp_pa
     strokes[::8, :, ::2] = True
     config = partly_annotated(tmp_path, strokes)
     assert config.surveyed.is_scribbled and config.settings.self_training.share == 0.6
-    assert config.settings.stray_ml == {} and config.surveyed.labels[1].usual_ml is None
+    assert config.surveyed.labels[1].usual_ml is None
 
     truth = volumes(0, (30, 30, 12))[1]
     seen = truth.copy()
@@ -212,6 +231,20 @@ def test_scribbles_are_completed_and_what_no_stroke_touches_is_background(tmp_pa
     result = teacher_that_sees(config, seen, monkeypatch).label(CaseToLabel(record, {}, True))
     np.testing.assert_array_equal(result.volume.label, truth)
     assert UNLABELLED not in result.volume.label
+
+
+def test_strokes_show_how_many_pieces_there_are_and_about_how_large():
+    square = [(x, y, z) for x in range(10) for y in (0, 9) for z in range(4)]
+    places = np.array([*square, (60, 60, 2), (61, 60, 2)])
+    assert sorted(marked_pieces(places, (1, 1, 5), 5)) == [2, 400]
+
+
+def test_far_from_every_stroke_is_background(tmp_path):
+    strokes = np.zeros((30, 30, 12), bool)
+    strokes[1:21:4, 1:21, 1:9] = True
+    config = partly_annotated(tmp_path, strokes)
+    _, label, _ = at_run_spacing(records(tmp_path / "data")["c0"], config)
+    assert (label[26:] == 0).all() and (label[18:24, :25] == UNLABELLED).all()
 
 
 def test_whole_annotated_slices_are_no_scribbles(tmp_path):

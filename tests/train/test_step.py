@@ -31,7 +31,7 @@ def test_the_step_minimises_the_loss_that_its_objective_names(data, monkeypatch)
     def constant(terms):
         return 3 + 0 * terms.voxel_mean(terms.entropy)
 
-    monkeypatch.setattr(objective, "dice_cross_entropy", constant)
+    monkeypatch.setattr(objective, "loss_named", lambda *_: constant)
     losses, _ = trained(data, find_backend(), steps=1, accumulate=2, augmentation="none")
     assert losses == pytest.approx([3])
 

@@ -54,9 +54,9 @@ class Cohort:
         ]
         self.anatomy = survey(records, targets_of(self.plan, None, None), self.plan)
 
-    def settled(self, device=CPU, init=None, **settings):
+    def settled(self, device=CPU, init=None, cases=100, **settings):
         requested = Requested(**settings)
-        recipe = Recipe(requested, self.plan, device, init, cases=100, anatomy=self.anatomy)
+        recipe = Recipe(requested, self.plan, device, init, cases=cases, anatomy=self.anatomy)
         return Machine(SPEEDS[device]).settle(recipe)
 
     def forbid_mirroring(self):
@@ -128,6 +128,24 @@ def test_very_thick_slices_are_taken_as_scanned_and_one_at_a_time():
     assert settings.spacing == (1.5, 1.5, 10)
     assert {sides[2] for sides in (*settings.network.kernels, *settings.network.strides)} == {1}
     assert cohort.settled(minutes=10, dimensions=3)[0].network.kernels[-1] == (3, 3, 3)
+
+
+def test_three_masks_show_organs_only_if_several_labels_all_keep_their_place():
+    def organs(*places):
+        liver = (1, (0.25, 0.25, 0.25), 5)
+        masks = [balls((40, 40, 40), (1, 1, 1), liver, (2, (0.7, y, 0.7), 4)) for y in places]
+        return Cohort(masks, (1, 1, 1)).anatomy.summary((1, 1, 1)).organs
+
+    assert (organs(0.6, 0.7, 0.75), organs(0.2, 0.7, 0.75), organs(0.7, 0.7)) == ((1, 2), (), ())
+
+
+def test_few_stacks_of_thick_mri_slices_are_turned_by_any_angle():
+    def degrees(cases, spacing):
+        label = balls((40, 40, 8), spacing, (1, (0.5, 0.5, 0.5), 12))
+        settings, _ = Cohort([label], spacing).settled(cases=cases, steps=4000)
+        return settings.augmentation.turn_degrees
+
+    assert [degrees(6, (1, 1, 8)), degrees(40, (1, 1, 8)), degrees(6, (1, 1, 2))] == [180, 50, 50]
 
 
 def test_a_ceiling_is_the_dice_of_a_round_trip():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prep.core.grid import Shape
+from prep.core.grid import Shape, Spacing, bounding_box, box_between, corners_of
 from prep.core.resample import Scale
 from prep.dataset.record import Record
 from prep.voxels.components import locate
@@ -16,6 +16,8 @@ from train.config.targets import UNLABELLED
 
 # On each side of the structures, training and prediction look this part of a patch further.
 MARGINS_PER_PATCH = 8
+# A structure may reach past the box around all scribbles by this share of its longest side.
+_AROUND_STROKES = 0.25
 
 
 class StoredCase(NamedTuple):
@@ -81,7 +83,22 @@ def at_run_spacing(
         label = scale.classes(case.label)
     else:
         label = scale.classes(config.targets.class_table[case.label], UNLABELLED)
+        if config.surveyed and config.surveyed.is_scribbled:
+            label = _with_far_background(label, scale.spacing_mm)
     return scale.image(case.image), label, scale
+
+
+def _with_far_background(label: np.ndarray, spacing_mm: Spacing) -> np.ndarray:
+    """Makes background of all that lies well outside every stroke, as nobody scribbles there."""
+    strokes = bounding_box(label != UNLABELLED)
+    if strokes is None:
+        return label
+    first, last = corners_of(strokes)
+    margin = np.ceil(_AROUND_STROKES * max((last - first) * spacing_mm) / np.array(spacing_mm))
+    near = box_between(np.maximum(first - margin.astype(int), 0), last + margin.astype(int))
+    result = np.zeros_like(label)
+    result[near] = label[near]
+    return result
 
 
 def volume_from(

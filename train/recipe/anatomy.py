@@ -12,7 +12,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from prep.cohort.outliers import range_of
 from prep.core.grid import Shape, Spacing, as_spacing, bounding_box
@@ -23,6 +22,7 @@ from prep.voxels.components import locate
 from train.config.levels import Levels, ScanLevels, scan_levels, usual_levels
 from train.config.run_folder import LabelFacts, MaskSurvey, Place
 from train.config.targets import UNLABELLED, Targets
+from train.recipe.scribbles import are_strokes, marked_pieces
 
 # As many cases as hold these voxels are read, within these bounds.
 _VOXELS, _FEWEST_CASES, _MOST_CASES = 10**8, 12, 64
@@ -46,8 +46,8 @@ _LEAST_MARGINS = (0.4, 0.1, 0.1, 0.1)
 _FAR_VOLUME = 1.5
 # So few masks show organs only if every label is steady, and lies within this share of the scan.
 _FEWEST_FOR_ORGAN, _ORGAN_SHIFT = 3, 0.25
-# Scribbles leave most of a scan ignored, and little of them is so many voxels wide in any plane.
-_LEAST_IGNORED, _STROKE_VOXELS, _MOST_WIDE, _CASES_FOR_STROKES = 0.5, 9, 0.3, 8
+# Scribbles leave this share of a scan ignored. So many such masks are looked at for strokes.
+_LEAST_IGNORED, _CASES_FOR_STROKES = 0.5, 8
 
 
 class LabelInCase(NamedTuple):
@@ -126,9 +126,6 @@ class Anatomy:
             if max(Counter(label.pieces for label in cases.values()).values())
             >= _STEADY * self.cases
         ]
-        if self.is_scribbled:  # Strokes say nothing of pieces, and one label alone may be a lesion.
-            steady = [c for c in self.measured.values() if len(c) >= _STEADY * self.cases]
-            steady = steady if len(steady) > 1 else []
 
         def holds(case: int) -> bool:
             anchors = [cases[case].corners for cases in steady if case in cases]
@@ -158,13 +155,13 @@ class Anatomy:
         small, large = np.percentile([case.voxels for case in cases], [10, 90])
         single = sum(case.pieces <= 1 for case in cases)
         is_one_piece = single >= max(fewest, _ONE_PIECE_SHARE * among)
-        return bool(is_one_piece and large <= volume_ratio * small and not self.is_scribbled)
+        return bool(is_one_piece and large <= volume_ratio * small)
 
     @cached_property
     def _all_keep_their_place(self) -> bool:
-        """Tells whether there are several labels, each at about one place in every mask."""
+        """Tells whether several labels are each one piece, at about one place, in every mask."""
         return len(self.measured) > 1 and all(
-            len(cases) == self.cases
+            sum(case.pieces <= 1 for case in cases.values()) == self.cases
             and np.ptp([case.centre for case in cases.values()], axis=0).max() <= _ORGAN_SHIFT
             for cases in self.measured.values()
         )
@@ -218,7 +215,7 @@ def survey(records: Iterable[Record], targets: Targets, plan: Plan) -> Anatomy:
             structures = label * (label != UNLABELLED)
             ignored.append(np.mean(label == UNLABELLED))
             if ignored[-1] > _LEAST_IGNORED and len(strokes) < _CASES_FOR_STROKES:
-                strokes.append(_are_strokes(label != UNLABELLED))
+                strokes.append(are_strokes(label != UNLABELLED))
         scanned.append(record.source_grid.spacing_mm)
         labelled = record.image[structures > 0]
         for index, channel in enumerate(plan.channels):
@@ -234,6 +231,8 @@ def survey(records: Iterable[Record], targets: Targets, plan: Plan) -> Anatomy:
                 continue
             value = targets.values[number]
             sizes = located.component_voxels[number]
+            if strokes and all(strokes) and ignored[-1] > _LEAST_IGNORED:
+                sizes = marked_pieces(places, stored_mm, max(scanned[-1]))
             pieces = int((sizes > min(_SPECK_VOXELS, _SPECK_SHARE * sizes.max())).sum())
             measured[value][case] = LabelInCase(
                 int(sizes.sum()),
@@ -259,14 +258,6 @@ def survey(records: Iterable[Record], targets: Targets, plan: Plan) -> Anatomy:
         tuple(map(usual_levels, levels)),
         is_scribbled=bool(np.mean(ignored or 0) > _LEAST_IGNORED and all(strokes)),
     )
-
-
-def _are_strokes(annotated: np.ndarray) -> bool:
-    """Tells scribbles from whole slices or blocks, beside which a structure may lie unmarked."""
-    annotated = annotated[bounding_box(annotated) or ()]
-    planes = _STROKE_VOXELS - (_STROKE_VOXELS - 1) * np.eye(3, dtype=int)
-    wide = max(ndimage.minimum_filter(annotated, plane, mode="constant").sum() for plane in planes)
-    return bool(wide <= _MOST_WIDE * annotated.sum())
 
 
 def _block(label: np.ndarray, number: int, place: Sequence[int]) -> np.ndarray:
