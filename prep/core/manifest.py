@@ -102,6 +102,8 @@ class Manifest(msgspec.Struct, frozen=True):
     stratify: str = ""
     # Whether --table was given, which may say whose each scan is.
     has_table: bool = False
+    # Whether --masks was given, without which those cases would be unlabelled again.
+    has_new_masks: bool = False
     # By fingerprint, the folds of cases that are set aside or, with a drawn test set, withdrawn.
     former_folds: dict[str, int] = {}
 

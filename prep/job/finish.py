@@ -97,7 +97,9 @@ def finish(
         manifest = _manifest(decision, shards, rejections, selection, description, earlier)
         changes = changes_between(last, manifest, description) if last else None
         mark_in_use(storage, job.output, decision.keys.values())
-        manifest = msgspec.structs.replace(manifest, has_table=bool(job.listing.table))
+        manifest = msgspec.structs.replace(
+            manifest, has_table=bool(job.listing.table), has_new_masks=any(job.listing.masks)
+        )
         outputs.write(manifest_path, json_text(manifest))
         if may_identify(last, description):
             findings += _delete_superseded(job)

@@ -129,6 +129,7 @@ def convert(
     spec = structures_file
     if spec and not scheme_of(spec):  # Read here, as a worker may lack the file.
         spec = spec_text(read_spec(storage, spec))
+    folders = [masks] if isinstance(masks, str | os.PathLike) else masks
     spooled = os.path.join(output, SPOOL_TABLE)
     path = source if isinstance(source, str | os.PathLike | None) else spooled
     job = Job(
@@ -149,7 +150,7 @@ def convert(
             cache=cache_folder(),
             secret=own_secret(),
             unlabelled=_whole(unlabelled) if unlabelled else "",
-            masks=tuple(map(_whole, [masks] if isinstance(masks, str | os.PathLike) else masks)),
+            masks=tuple(_whole(path) if path else "" for path in folders),
         ),
         modalities=(modality,) if isinstance(modality, str) else tuple(modality),
         labels_file=_whole(labels) if labels else None,

@@ -164,6 +164,11 @@ class Job(msgspec.Struct, frozen=True):
                 f"{self.output} was converted with --table, which may group its patients. Give "
                 "that again, or pass --table '' to convert without it."
             )
+        if last and last.has_new_masks and not self.listing.masks:
+            raise UsageError(
+                f"{self.output} was converted with --masks. Give that again, or pass --masks '' "
+                "to convert without those masks."
+            )
         return msgspec.structs.replace(
             self.listing,
             labels=labels,

@@ -39,7 +39,9 @@ def list_source(
     """
     spec = _spec_of(storage, options)
     listed = _discover_both(storage, path, options, labelled_before)
-    given, drafted = with_new_masks(listed.source, spec, listed.headers, options.masks)
+    given, drafted = with_new_masks(
+        listed.source, spec, listed.headers, [*filter(None, options.masks)]
+    )
     every = given.cases
     cases = [_require_image(_require_mask(case)) for case in every if case.fold != NO_MASK]
     source = labelled_apart(

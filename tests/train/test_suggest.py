@@ -114,6 +114,14 @@ def convert_again(archive, study):
     return voxshard("prep", "--input", archive / "cases.csv", *flags)
 
 
+def test_a_conversion_that_forgets_the_new_masks_is_stopped(archive, study, capsys):
+    (study / "masks").mkdir()
+    assert convert_again(archive, study) == 0
+    prep = "prep", "--input", archive / "cases.csv", "--output", study / "data"
+    assert voxshard(*prep) == 2 and "converted with --masks" in capsys.readouterr().err
+    assert voxshard(*prep, "--masks", "") == voxshard(*prep) == 0
+
+
 def test_a_test_patient_is_never_suggested_and_a_labelled_one_last(archive, study, capsys):
     rows = suggested(study, count=20)
     cases = [row["case"] for row in rows]
