@@ -182,7 +182,8 @@ def _settled(
         "the more steps, the less in each",
     )
     patches_per_case = budget.steps * batch_size * requested.accumulate / cases
-    augmentation = choose_augmentation(choose, budget, cases, patches_per_case)
+    adapts = bool(init and to_label)
+    augmentation = choose_augmentation(choose, budget, cases, patches_per_case, adapts=adapts)
     choose(
         "foreground_share",
         *_foreground_share(budget),
