@@ -19,12 +19,13 @@ from train.data.dataset import open_data
 CASES = [f"c{number}" for number in range(4)]
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=[1, 2, 3])
 def version(request, tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parent / f"data/format-{request.param}", tmp_path / "old")
     monkeypatch.chdir(tmp_path / "old")
-    for file in ("data/manifest.json", "run/config.json"):
-        assert read_json(file)["format_version"] == request.param
+    assert read_json("run/config.json")["format_version"] == request.param
+    # Only lined-up slices need a manifest of version 3.
+    assert read_json("data/manifest.json")["format_version"] == min(request.param, 2)
     return request.param
 
 
@@ -36,7 +37,7 @@ def test_a_data_set_opens_whole_and_a_rerun_keeps_its_voxels_and_folds(version):
     assert voxshard(["verify", "--data", "data"]) == 0
     stored, stored_folds = records(Path("data")), folds(Path("data"))
     assert sorted(stored) == CASES and stored["c2"].covariates == {"age": "42"}
-    assert stored["c3"].unlabelled_classes == ((1,) if version == 2 else ())
+    assert stored["c3"].unlabelled_classes == ((1,) if version > 1 else ())
     assert voxshard(["prep", "--input", "cases.csv", "--output", "data"]) == 0
     assert folds(Path("data")) == stored_folds
     for case, record in records(Path("data")).items():
@@ -62,7 +63,7 @@ def test_a_checkpoint_gives_the_weights_again_in_a_run_of_the_newest_format(vers
     assert read_json("run/config.json")["format_version"] == MODEL_VERSION
 
 
-def test_a_model_that_recorded_nobody_is_traced_to_the_data_beside_it(version):
+def test_a_model_is_traced_to_its_cases_even_if_it_recorded_nobody(version):
     record = trained_on_by(Storage(), ["run"], [read_config(Storage(), "run")])
     split = CaseSplit(open_data("data").fingerprints, (), CASES)
     assert overlap(record, split).left_out == ("c1", "c2", "c3")

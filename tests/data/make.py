@@ -3,8 +3,8 @@
     git archive COMMIT prep train pipelines | tar -x -C CODE
     python tests/data/make.py CODE tests/data/format-N [--partly-labelled]
 
-Commit 01a4c74 wrote format-1, and a891a17 wrote format-2 with --partly-labelled. The scans are
-synthetic. Never make a folder again with later code: add one for each new format.
+Commit 01a4c74 wrote format-1. With --partly-labelled, a891a17 wrote format-2 and 3b48a1b format-3.
+The scans are synthetic. Never make a folder again with later code: add one for each format.
 """
 
 import csv

@@ -96,7 +96,7 @@ def self_training_note(
         np.mean([r.certainty for r in part]) for part in (rounds[:tenth], rounds[-tenth:])
     )
     note = (
-        f"Self-training: the model made {counted(made, 'mask')} and trained on the {used:,} that "
+        f"In self-training the model made {counted(made, 'mask')} and trained on the {used:,} that "
         f"it was surest of. Its certainty in them went from {first:.2f} to {last:.2f}."
     )
     checks = position.monitored_dice
@@ -139,7 +139,7 @@ def render_page(
     plots = (
         _plot("Loss", position.losses, position.step),
         _plot(f"Dice on a few {watched} patches", list(enumerate(checks, 1)), len(checks)),
-        _plot("Certainty of the model-labelled masks", certainties, position.step),
+        _plot("Certainty of its own masks", certainties, position.step),
     )
     context = {
         "scores": scores,
