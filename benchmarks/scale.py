@@ -3,7 +3,8 @@
 python -m benchmarks.scale --work SCRATCH
 python -m benchmarks.scale --work SCRATCH --labelled 20 --counts 200 2000 20000
 
-With --labelled, all further scans are given as a folder of unlabelled ones.
+With --labelled, all further scans are given as a folder of unlabelled ones, and each data set is
+trained on.
 """
 
 import argparse
@@ -69,6 +70,10 @@ def convert_unlabelled(work, count, data, labelled):
     written = [case for shard in manifest["unlabelled"] for case in shard["cases"]]
     assert sorted(written) == sorted(f"u{n}" for n in numbers if n % BAD_EVERY != 7)
     print(f"{count:,} unlabelled scans: {cost}; {len(manifest['withheld'])} withheld", flush=True)
+    shutil.rmtree(work / "run", ignore_errors=True)
+    flags = ("--data", data, "--output", work / "run", "--steps", 100)
+    training = run_measured([sys.executable, "-m", "train", *flags], work / "train.log")
+    print(f"  100 steps, half of them with self-training: {training}", flush=True)
     return cost
 
 
@@ -108,6 +113,8 @@ def main():
             time_ratio, memory_ratio = cost.seconds / last.seconds, cost.peak_gb / last.peak_gb
             print(f"  {time_ratio:.2f} times the time, {memory_ratio:.2f} times the memory")
         last = cost
+    if options.labelled:
+        return
     grown = run(work, count + ADDED, data)
     print(f"  adding {ADDED} took {grown.seconds / last.seconds:.1%} of the first run", flush=True)
     print(f"Training's first step ended after {seconds_to_first_step(work, data):.1f} s")
