@@ -81,11 +81,13 @@ class Scale(NamedTuple):
             result[..., channel] = within_float16(values)
         return result
 
-    def classes(self, stored: np.ndarray, unknown: int | None = None) -> np.ndarray:
+    def classes(
+        self, stored: np.ndarray, unknown: int | None = None, *, mix_slices: bool = True
+    ) -> np.ndarray:
         """Gives each voxel the class that fills most of it.
 
         `unknown` has no vote, and remains only where nothing else is, so that a lone annotated
-        slice is never lost.
+        slice is never lost. Without `mix_slices`, each thick slice takes only its own annotation.
         """
         shape = self.shape(stored.shape)
         if shape == stored.shape:
@@ -93,7 +95,9 @@ class Scale(NamedTuple):
         if unknown is None or (known := np.not_equal(stored.T, unknown)).all():
             weights = _volume_weights(stored.shape, shape, self._orders(LINEAR))
             return vote(stored.T, weights[::-1]).T
-        weights = _volume_weights(stored.shape, shape, self._orders(LINEAR, mix_slices=True))[::-1]
+        weights = _volume_weights(stored.shape, shape, self._orders(LINEAR, mix_slices=mix_slices))[
+            ::-1
+        ]
         voters = apply_weights(known, dict(enumerate(weights)))
         result = vote(stored.T * known, weights, voters)
         result[voters == 0] = unknown

@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from prep.commands.shell import FAILED
+from prep.core.resample import Scale
 from tests.helpers import add_case, cohort, convert, read_json, records, save, volumes
 from tests.train.runs import TINY, assert_same_weights, configured, run_train, weights
 from train.backend.startup import find_backend
@@ -237,6 +238,14 @@ def test_strokes_show_how_many_pieces_there_are_and_about_how_large():
     square = [(x, y, z) for x in range(10) for y in (0, 9) for z in range(4)]
     places = np.array([*square, (60, 60, 2), (61, 60, 2)])
     assert sorted(marked_pieces(places, (1, 1, 5), 5)) == [2, 400]
+
+
+def test_a_stroke_never_reaches_the_next_thick_slice():
+    slices = np.full((4, 4, 3), UNLABELLED, np.uint8)
+    slices[0, :, 0], slices[2, :, 1] = 1, 2
+    stored = slices[..., [0, 0, 1, 2, 2]]
+    back = Scale((1, 1, 6), (1, 1, 10)).classes(stored, UNLABELLED, mix_slices=False)
+    np.testing.assert_array_equal(back, slices)
 
 
 def test_far_from_every_stroke_is_background(tmp_path):

@@ -82,8 +82,11 @@ def at_run_spacing(
     elif config.targets.ignore_label is None:
         label = scale.classes(case.label)
     else:
-        label = scale.classes(config.targets.class_table[case.label], UNLABELLED)
-        if config.surveyed and config.surveyed.is_scribbled:
+        # A stroke that came from the next slice would often lie in another structure.
+        is_scribbled = bool(config.surveyed and config.surveyed.is_scribbled)
+        label = config.targets.class_table[case.label]
+        label = scale.classes(label, UNLABELLED, mix_slices=not is_scribbled)
+        if is_scribbled:
             label = _with_far_background(label, scale.spacing_mm)
     return scale.image(case.image), label, scale
 
