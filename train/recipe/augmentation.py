@@ -24,16 +24,12 @@ _STEPS_FOR_ALL_MIRRORS = 10_000
 
 
 def choose_augmentation(
-    choose: Chooser, budget: BudgetChoice, cases: int, patches_per_case: float, *, adapts: bool
+    choose: Chooser, budget: BudgetChoice, cases: int, patches_per_case: float
 ) -> Augmentation:
-    """Settles the augmentation, and notes why. A run that `adapts` a model learns only by it."""
+    """Settles the augmentation, and notes why."""
     requested = choose.requested
     strength, reason = _strength(budget.steps, patches_per_case)
-    share = (
-        _augmented_share(patches_per_case, cases)
-        if requested.augmentation is None and not adapts
-        else 1
-    )
+    share = _augmented_share(patches_per_case, cases) if requested.augmentation is None else 1
     augmentation = choose(
         "augmentation",
         strength,

@@ -39,9 +39,7 @@ def self_training(
         share, reason = _LEAST_SHARE, "the labelled cases have more to teach in this budget"
     else:
         share, reason = spare, "the labelled cases would else be learnt by heart"
-    share = min(share, _MOST_SHARE)
-    if warm_up:
-        share = min(share, _MOST_OFTEN * scans / (_MOST_OFTEN * scans + cases))
+    share = min(share, _MOST_SHARE, _MOST_OFTEN * scans / (_MOST_OFTEN * scans + cases))
     first_step = int(min(warm_up, _LATEST * budget.steps))
 
     scan = views.scan(size.spacing_mm)
