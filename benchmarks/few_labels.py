@@ -87,7 +87,8 @@ def converted(part, options):
             labels = HEART | ({"ignore": 4} if part == "scribbles" else {})
             (folder / "labels.json").write_text(json.dumps(labels))
             flags += ["--labels", folder / "labels.json"]
-        run(folder / "prep.log", "prep", *flags)
+        # Status 3 tells of rejected scans, as the foreign ones should be.
+        run_measured([sys.executable, "-m", "prep", *flags], folder / "prep.log", (0, 3))
     return folder / "data"
 
 
