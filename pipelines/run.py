@@ -3,7 +3,6 @@
 import os
 import shlex
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -127,11 +126,8 @@ def _held_out_dice(run: str) -> dict[str, float]:
     scores = read_scores(Storage(), run)
     if dice := {one.name: one.mean_dice for one in scores.structures if one.mean_dice is not None}:
         return dice
-    with suppress(UsageError):  # A finished run needs no checkpoint.
-        saved = Checkpoints(Storage(), run).newest()
-        if saved and (checks := saved[1].monitored_dice):
-            return {"all labels": checks[-1]}
-    return {}
+    checks = Checkpoints(Storage(), run).last_position().monitored_dice
+    return {"all labels": checks[-1]} if checks else {}
 
 
 def _check(options: WholeRunOptions) -> None:

@@ -95,9 +95,8 @@ class Scale(NamedTuple):
         if unknown is None or (known := np.not_equal(stored.T, unknown)).all():
             weights = _volume_weights(stored.shape, shape, self._orders(LINEAR))
             return vote(stored.T, weights[::-1]).T
-        weights = _volume_weights(stored.shape, shape, self._orders(LINEAR, mix_slices=mix_slices))[
-            ::-1
-        ]
+        orders = self._orders(LINEAR, mix_slices=mix_slices)
+        weights = _volume_weights(stored.shape, shape, orders)[::-1]
         voters = apply_weights(known, dict(enumerate(weights)))
         result = vote(stored.T * known, weights, voters)
         result[voters == 0] = unknown

@@ -172,8 +172,9 @@ class _Session:
         if not settings.steps:
             config = replace(config, settings=replace(settings, pace=schedule.final_pace()))
         self._save_config(config)
-        write_own_graph(self.outputs, self.run, config, trainer.weights())
-        write_weights(self.outputs, self.run, trainer.weights())
+        weights = trainer.weights()
+        write_own_graph(self.outputs, self.run, config, weights)
+        write_weights(self.outputs, self.run, weights)
         if not supply.held_out_shapes or settings.validate_cases == 0:
             # No scan will be scored, so the last check's few patches must tell.
             for warning in near_zero(config, monitor.dice_of_present(), monitor.confusion):
