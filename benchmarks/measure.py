@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 import time
 from dataclasses import dataclass
 
@@ -11,6 +12,12 @@ import psutil
 from scipy import ndimage
 
 BRAIN_SHAPE = (240, 240, 155)
+_MATRIX_PRODUCTS = """
+import sys, timeit, tensorflow as tf
+matrix = tf.cast(tf.random.normal((2048, 2048)), sys.argv[1])
+seconds = timeit.repeat(lambda: float((matrix @ matrix)[0, 0]), number=1, repeat=20)
+print(2 * 2048**3 / min(seconds))
+"""
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,16 @@ def run_measured(command, log, statuses=(0,), **environment):
     if process.returncode not in statuses:
         raise subprocess.CalledProcessError(process.returncode, f"{command[0]} (see {log})")
     return Cost(time.monotonic() - started, peak / 1e9)
+
+
+def matrix_rate(precision):
+    """Measures the operations a second of oneDNN's matrix product on all cores, at its best.
+
+    `precision` is "float32" or "bfloat16". No network can be computed faster than this rate.
+    """
+    command = [sys.executable, "-c", _MATRIX_PRODUCTS, precision]
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"}
+    return float(subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL))
 
 
 def make_brain(seed):

@@ -13,7 +13,8 @@ import keras
 from keras import ops
 
 from train.backend.interface import Backend, Function, Tensor
-from train.model.layers import NormActivation
+from train.model.layers import SPACE, NormActivation
+from train.model.sums import mean_in_parts
 from train.model.weights import Blueprint
 from train.model.wiring import EPSILON, SLOPE
 
@@ -174,7 +175,7 @@ def fused_norm_activate(backend: Backend) -> Function:
     for the gradient. Here each direction is one pass for its two sums and one for its result, and
     only the 16-bit input is kept.
     """
-    mean_of = _plain_mean if backend.device.is_gpu else _mean_by_rows
+    mean_of = _plain_mean if backend.device.is_gpu else mean_in_parts
     forward = backend.compile(partial(_forward, mean_of))
     backward = backend.compile(partial(_backward, mean_of))
 
@@ -186,17 +187,13 @@ def fused_norm_activate(backend: Backend) -> Function:
     return apply
 
 
-def _plain_mean(x: Tensor) -> Tensor:
+def _plain_mean(function: Function, *tensors: Tensor) -> Tensor:
     # On a GPU, any reshaping makes XLA write the float32 values out, and read them back.
-    return ops.mean(x, axis=(1, 2, 3), keepdims=True)
+    return ops.mean(function(*tensors), axis=SPACE, keepdims=True)
 
 
-def _mean_by_rows(x: Tensor) -> Tensor:
-    # On a CPU, a long inner axis of Z and the channels vectorises, and a few channels do not.
-    batch, nx, ny, nz, channels = x.shape
-    rows = ops.sum(ops.reshape(x, (batch, nx * ny, nz * channels)), axis=1)
-    sums = ops.sum(ops.reshape(rows, (batch, nz, channels)), axis=1)
-    return ops.reshape(sums, (batch, 1, 1, 1, channels)) / (nx * ny * nz)
+def _widened(x: Tensor) -> Tensor:
+    return ops.cast(x, "float32")
 
 
 def _forward(
@@ -205,12 +202,12 @@ def _forward(
     # Moments about zero would cancel where the mean is far larger than the deviation. So they are
     # taken about a rough mean, from a few voxels.
     sx, sy, sz = (math.ceil(size / 3) for size in x.shape[1:4])
-    rough = mean_of(ops.cast(x[:, sx // 2 :: sx, sy // 2 :: sy, sz // 2 :: sz], "float32"))
-    wide = ops.cast(x, "float32")
-    first, second = mean_of(wide - rough), mean_of(ops.square(wide - rough))
+    rough = _plain_mean(_widened, x[:, sx // 2 :: sx, sy // 2 :: sy, sz // 2 :: sz])
+    first = mean_of(lambda x: _widened(x) - rough, x)
+    second = mean_of(lambda x: ops.square(_widened(x) - rough), x)
     mean = rough + first
     inverse = ops.rsqrt(ops.relu(second - ops.square(first)) + EPSILON)
-    y = (wide - mean) * inverse * scale + offset
+    y = (_widened(x) - mean) * inverse * scale + offset
     return ops.cast(ops.maximum(y, SLOPE * y), x.dtype), mean, inverse
 
 
@@ -223,11 +220,16 @@ def _backward(
     inverse: Tensor,
     upstream: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    normal = (ops.cast(x, "float32") - mean) * inverse
-    upstream = ops.cast(upstream, "float32")
-    gradient = ops.where(normal * scale + offset > 0, upstream, SLOPE * upstream)
-    along_offset, along_scale = mean_of(gradient), mean_of(gradient * normal)
-    to_input = (gradient - along_offset - normal * along_scale) * (inverse * scale)
+    def normal(x: Tensor) -> Tensor:
+        return (_widened(x) - mean) * inverse
+
+    def gradient(x: Tensor, upstream: Tensor) -> Tensor:
+        upstream = _widened(upstream)
+        return ops.where(normal(x) * scale + offset > 0, upstream, SLOPE * upstream)
+
+    along_offset = mean_of(gradient, x, upstream)
+    along_scale = mean_of(lambda x, upstream: gradient(x, upstream) * normal(x), x, upstream)
+    to_input = (gradient(x, upstream) - along_offset - normal(x) * along_scale) * (inverse * scale)
     voxels = math.prod(x.shape[1:4])
     to_scale, to_offset = (
         voxels * ops.sum(part, (0, 1, 2, 3)) for part in (along_scale, along_offset)

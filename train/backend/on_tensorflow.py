@@ -73,11 +73,10 @@ class OnTensorFlow:
         return [_placed(type(batch)(*share), name) for share, name in pairs]
 
     def layer_types(self, *, any_size: bool = False) -> LayerTypes:
-        if self.device.is_gpu:
-            return LayerTypes() if any_size else LayerTypes(expansion=MatmulConv3DTranspose)
-        if "sse2" in processor_flags() and "avx512f" not in processor_flags():
+        flags = frozenset() if self.device.is_gpu else processor_flags()
+        if "sse2" in flags and "avx512f" not in flags:
             return LayerTypes(PlanewiseConv3D, PlanewiseConv3DTranspose)
-        return LayerTypes()
+        return LayerTypes() if any_size else LayerTypes(expansion=MatmulConv3DTranspose)
 
     def compile(self, function: Function, *, with_matrix_products: bool = False) -> Function:
         # On a CPU, XLA's convolutions are far slower than oneDNN's.

@@ -6,7 +6,7 @@ around it. A term that needs more than the logits and labels of one pass belongs
 `Objective.__call__`, which may call the network as often as it likes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -42,12 +42,28 @@ class Objective:
         """Returns these patches' share of the step's mean loss, so that the shares add up to it."""
         levels = network(patches.image, patches.covariates)
         check_output(levels[0].shape, tuple(patches.label.shape), self.outputs, None)
-        return self._compiled(patches.label, levels, patches.weight, patches.unknown)
+
+        @ops.custom_gradient
+        def loss_of(*levels: Tensor) -> tuple[Tensor, Function]:
+            loss, gradients = self._compiled(patches.label, levels, patches.weight, patches.unknown)
+            return loss, lambda upstream: tuple(upstream * gradient for gradient in gradients)
+
+        return loss_of(*(ops.cast(logits, "float32") for logits in levels))
 
     @cached_property
     def _compiled(self) -> Function:
-        # Apart from the network, which TensorFlow does not give to XLA on a CPU.
-        return self.backend.compile(self._labelled_loss)
+        # Apart from the network, which TensorFlow does not give to XLA on a CPU. As two programs,
+        # the loss would have to write out every term for its gradient.
+        return self.backend.compile(self._loss_and_gradients)
+
+    def _loss_and_gradients(
+        self, label: Tensor, levels: Sequence[Tensor], weight: Tensor, unknown: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        def loss_twice(levels: list[Tensor]) -> tuple[Tensor, Tensor]:
+            loss = self._labelled_loss(label, levels, weight, unknown)
+            return loss, loss
+
+        return self.backend.gradients(loss_twice, list(levels))
 
     def _labelled_loss(
         self, label: Tensor, levels: list[Tensor], weight: Tensor, unknown: Tensor

@@ -111,7 +111,7 @@ class _Programs:
         self._gradient = backend.summed_over_devices(
             backend.compile(self._gradient_of, with_matrix_products=True)
         )
-        self._update = backend.compile(self._updated, with_matrix_products=True)
+        self._update = backend.compile(self._updated)
         self.add_gradient = backend.as_one_call(self._add_gradient)
         self.finish = backend.as_one_call(self._finish)
 

@@ -164,6 +164,8 @@ class CropLike(keras.layers.Layer):
     def call(self, x: Tensor, reference: Tensor) -> Tensor:
         sizes = zip(ops.shape(reference)[1:4], self.stride, strict=True)
         nx, ny, nz = (_ceil_divide(size, step) for size, step in sizes)
+        if all(isinstance(size, int) for size in (nx, ny, nz)) and x.shape[1:4] == (nx, ny, nz):
+            return x  # The gradient of a slice is a copy.
         return x[:, :nx, :ny, :nz]
 
     def compute_output_shape(

@@ -16,6 +16,7 @@ import numpy as np
 from keras import ops
 
 from train.model.layers import SPACE, Tensor
+from train.model.sums import log_softmax, voxel_sum
 
 _SMOOTH = 1e-5
 # A logit this low has no share in a softmax.
@@ -44,7 +45,7 @@ class VoxelTerms(NamedTuple):
 
     def voxel_mean(self, values: Tensor) -> Tensor:
         """Sums `values` over the outputs, and averages them over each sample's counted voxels."""
-        total = ops.sum(values * self.weight, axis=(*SPACE, 4))
+        total = ops.sum(voxel_sum(values * self.weight), axis=1)
         return total / ops.maximum(ops.sum(self.weight, axis=(*SPACE, 4)), _SMOOTH)
 
     def output_sums(self, values: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ class VoxelTerms(NamedTuple):
 
         An unknown output adds 0, so its smoothed Dice is 1 whatever is predicted.
         """
-        sums = ops.sum(values * self.weight, axis=SPACE)
+        sums = voxel_sum(values * self.weight)
         if self.unknown is not None:
             sums = sums * (1 - self.unknown)
         return ops.sum(sums, axis=0, keepdims=True) if self.batch_dice else sums
@@ -103,8 +104,7 @@ def sample_losses(
         target = ops.cast(label[..., None] == classes, "float32")
         if unknown is not None:
             logits = ops.where(unknown[:, None, None, None] > target, _LEFT_OUT, logits)
-        shifted = logits - ops.stop_gradient(ops.max(logits, axis=-1, keepdims=True))
-        log_probability = shifted - ops.log(ops.sum(ops.exp(shifted), axis=-1, keepdims=True))
+        log_probability = log_softmax(logits)
         entropy = -target * log_probability
         probability = ops.exp(log_probability)
     else:
