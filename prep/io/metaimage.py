@@ -4,6 +4,7 @@ Sizes are checked here first. ITK would allocate whatever a header claims, and i
 errors and any further voxels.
 """
 
+import importlib.util
 import math
 import os
 import re
@@ -13,7 +14,8 @@ import numpy as np
 from prep.core.findings import BadCase
 from prep.core.grid import LPS_TO_RAS
 from prep.core.storage import Storage, absolute
-from prep.io import files, itk_process
+from prep.io import files, reader_process
+from prep.io.reader_process import ITK, READER_FAILED
 from prep.io.scan import (
     EXPORT_AGAIN,
     MM_PER_UNIT,
@@ -24,7 +26,6 @@ from prep.io.scan import (
     split_axes,
 )
 
-_IMAGE_IO = "MetaImageIO"
 _MOST_AXES = 15
 # A LIST of files goes on to the end of the file.
 _HEADER_END = re.compile(rb"(?im)^[ \t]*ElementDataFile[ \t]*[=:](?![ \t]*LIST\b).*\n")
@@ -32,13 +33,16 @@ _HEADER_END = re.compile(rb"(?im)^[ \t]*ElementDataFile[ \t]*[=:](?![ \t]*LIST\b
 
 def read_scan(path: str) -> Scan:
     """Reads and checks the header of a MetaImage file."""
+    if not importlib.util.find_spec(ITK):
+        cause = "MetaImage needs SimpleITK, which the slim install lacks"
+        raise BadCase(READER_FAILED, cause, "Run: pip install SimpleITK", path)
     header = files.text_header(Storage(), path, _HEADER_END)
     for axes in _values(header, "NDims"):
         # With thousands, ITK's reader writes past the end of its arrays.
         if not (len(axes) < 3 and axes.isdecimal() and 0 < int(axes) <= _MOST_AXES):
             cause = f"the header gives {axes[:20]!r} as its number of axes"
             raise BadCase("bad-header", cause, EXPORT_AGAIN, path)
-    facts = itk_process.read_header(path, _IMAGE_IO)
+    facts = reader_process.read_header(path)
     sizes, components = facts["size"], facts["components"]
     if "complex" in facts["kind"]:
         raise not_scalar("complex", path)
@@ -55,7 +59,7 @@ def read_scan(path: str) -> Scan:
     def read() -> np.ndarray:
         count, value_bytes = math.prod(shape) * channels, facts["value_bytes"]
         _check_size(path, header, count, value_bytes, shape[0])
-        (voxels,) = itk_process.read_voxels([path], _IMAGE_IO, count * value_bytes)
+        (voxels,) = reader_process.read_voxels([path], ITK, count * value_bytes)
         if components > 1:
             voxels = np.moveaxis(voxels, -1, 0)
         return np.asarray(voxels.reshape(channels, *shape[::-1]).T)

@@ -177,7 +177,7 @@ def test_the_image_has_conversions_dependencies_and_no_others():
     assert lines[1:] == conversion["dependencies"]
 
 
-def test_the_slim_install_lacks_only_beam_and_the_training_frameworks():
+def test_the_slim_install_lacks_only_beam_itk_and_the_training_frameworks():
     full, slim = (
         tomllib.loads((ROOT / name / "pyproject.toml").read_text())["project"]
         for name in (".", "pipelines/slim")
@@ -185,7 +185,10 @@ def test_the_slim_install_lacks_only_beam_and_the_training_frameworks():
     lacking = {
         re.match(r"[\w-]+", entry)[0] for entry in {*full["dependencies"]} ^ {*slim["dependencies"]}
     }
-    assert lacking == {"apache-beam", "keras", "optree", "tensorboard", "tensorflow"}
+    assert lacking == {"apache-beam", "keras", "optree", "SimpleITK", "tensorboard", "tensorflow"}
+    extras = slim["optional-dependencies"]
+    assert {*extras["metaimage"]} < {*full["dependencies"]}
+    assert extras["serve"] == full["optional-dependencies"]["serve"]
     assert all(full[key] == slim[key] for key in ("name", "version", "requires-python", "scripts"))
 
 
@@ -283,7 +286,7 @@ def test_a_read_that_fails_once_inside_itk_is_no_bad_scan(tmp_path, monkeypatch)
     import SimpleITK as sitk
 
     from prep.core.findings import BadCase
-    from prep.io import itk_process as itk
+    from prep.io import reader_process as itk
 
     (row,) = cohort(tmp_path, 1)
     sitk.WriteImage(sitk.ReadImage(tmp_path / row["image"]), tmp_path / "a.mha")

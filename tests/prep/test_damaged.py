@@ -15,7 +15,7 @@ from pydicom import uid
 
 import prep.cli
 from prep.core.storage import Storage
-from prep.io import itk_process
+from prep.io import reader_process
 from prep.io.dicom.header import HeaderReader
 from prep.io.dicom.pixels import has_size
 from tests.dicom_files import Series, ct, ras, two_organs
@@ -131,7 +131,7 @@ def test_a_data_file_named_by_an_attached_header_counts_in_the_cache(tmp_path):
     [("os.abort()", "crashed"), ("ctypes.PyDLL(None).pause()", "gave no answer")],
 )
 def test_a_reader_that_crashes_or_hangs_costs_one_case(tmp_path, monkeypatch, fault, words):
-    script = Path(itk_process._SCRIPT).read_text()
+    script = Path(reader_process._SCRIPT).read_text()
     line = "    reader = sitk.ImageFileReader()\n"
     faulty = script.replace(line, f"    import ctypes\n    if 'bad' in path: {fault}\n{line}")
     (tmp_path / "child.py").write_text(faulty)
@@ -139,12 +139,12 @@ def test_a_reader_that_crashes_or_hangs_costs_one_case(tmp_path, monkeypatch, fa
         dict(zip(("image", "label"), itk_file(tmp_path / f"{n}.mha"), strict=True), case=n)
         for n in ("bad", "good")
     ]
-    itk_process._end_all()
+    reader_process._end_all()
     with monkeypatch.context() as patch:
-        patch.setattr(itk_process, "_SCRIPT", str(tmp_path / "child.py"))
-        patch.setattr(itk_process, "_SECONDS", 2)
+        patch.setattr(reader_process, "_SCRIPT", str(tmp_path / "child.py"))
+        patch.setattr(reader_process, "_SECONDS", 2)
         assert convert(rows, tmp_path / "data") == 3
-        itk_process._end_all()
+        reader_process._end_all()
     (finding,) = findings(tmp_path / "data")
     assert finding["case"] == "bad" and words in finding["cause"]
     assert convert(rows, tmp_path / "data") == 0, "the failure must not be cached"

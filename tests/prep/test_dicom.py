@@ -3,9 +3,11 @@
 import io
 import logging
 import shutil
+import sys
 import threading
 import warnings
 
+import jpeg_ls
 import numpy as np
 import pydicom
 import pytest
@@ -13,10 +15,14 @@ import SimpleITK as sitk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydicom import uid
+from pydicom.data import get_testdata_file
+from pydicom.encaps import encapsulate
 
 from prep.core.findings import BadCase
 from prep.core.plan import Label
-from prep.io.dicom.file import dicom_errors
+from prep.io import reader_process
+from prep.io.dicom.file import DicomFile, dicom_errors
+from prep.io.dicom.pixels import frame_readers
 from prep.io.dicom.write_rtstruct import rtstruct
 from prep.io.dicom.write_seg import dicom_seg
 from prep.io.formats import open_scan
@@ -126,6 +132,58 @@ def test_compressed_pixels_need_no_further_package(tmp_path, method):
         assert data.file_meta.TransferSyntaxUID.is_compressed
         data.save_as(path)
     np.testing.assert_array_equal(open_scan(folder).read()[..., 0], 2 * ct() - 5)
+
+
+def jpeg_ls_file(path, pictures, cut=None, **layout):
+    """Signed values of 12 bits, which JPEG-LS itself takes for unsigned."""
+    Series().multiframe(path, pictures, range(len(pictures)))
+    data = pydicom.dcmread(path)
+    data.BitsStored, data.HighBit = 12, 11
+    packed = [
+        bytes(jpeg_ls.encode_buffer((one & 0xFFF).tobytes(), *one.shape, 1, 12))[:cut]
+        for one in data.pixel_array
+    ]
+    data.add_new("PixelData", "OB", encapsulate(packed, **layout))
+    data.file_meta.TransferSyntaxUID = uid.JPEGLSLossless
+    data.save_as(path)
+    return str(path)
+
+
+@pytest.mark.parametrize("fragments", [1, 3])
+@pytest.mark.parametrize("has_bot", [False, True])
+def test_compressed_frames_keep_their_order_and_sign(tmp_path, fragments, has_bot):
+    assert ct().min() < 0
+    path = jpeg_ls_file(
+        tmp_path / "a.dcm", frames(ALL), fragments_per_frame=fragments, has_bot=has_bot
+    )
+    np.testing.assert_array_equal(open_scan(path).read()[..., 0], ct())
+
+
+def test_a_compressed_frame_that_is_cut_short_is_refused(tmp_path):
+    assert refusal(jpeg_ls_file(tmp_path / "a.dcm", frames(ALL), cut=60)).code == "undecodable"
+
+
+@pytest.mark.parametrize("name", ["J2K_pixelrep_mismatch", "MR_small_jp2klossless", "693_J2KI"])
+def test_jpeg_2000_is_decoded_as_pillow_decodes_it(name):
+    path = get_testdata_file(f"{name}.dcm", download=False)
+    (decoded,) = frame_readers([DicomFile(path)])
+    expected = pydicom.pixels.pixel_array(path, decoding_plugin="pillow")
+    np.testing.assert_array_equal(decoded(0), expected)
+
+
+def test_a_users_module_called_dl_does_not_stop_the_decoder(tmp_path, monkeypatch):
+    (tmp_path / "dl.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    reader_process._end_all()
+    path = jpeg_ls_file(tmp_path / "a.dcm", frames(ALL))
+    np.testing.assert_array_equal(open_scan(path).read()[..., 0], ct())
+
+
+def test_metaimage_without_simpleitk_says_what_to_install(tmp_path, monkeypatch):
+    sitk.WriteImage(sitk.GetImageFromArray(ct()), tmp_path / "a.mha")
+    monkeypatch.setitem(sys.modules, "SimpleITK", None)
+    finding = refusal(str(tmp_path / "a.mha"))
+    assert (finding.code, finding.remedy) == ("reader-failed", "Run: pip install SimpleITK")
 
 
 @pytest.mark.parametrize(

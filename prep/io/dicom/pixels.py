@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 from pydicom import Dataset, FileMetaDataset, uid
-from pydicom.encaps import generate_frames
+from pydicom.encaps import encapsulate, generate_frames
 
 from prep.core.findings import BadCase
 from prep.core.scratch import scratch_folder
-from prep.io import itk_process
+from prep.io import reader_process
 from prep.io.dicom.file import DicomFile, dicom_errors
 from prep.io.dicom.frames import frame_count
 from prep.io.scan import damaged
@@ -25,23 +25,23 @@ _RLE_HEADER = struct.Struct("<16I")
 _FRAME_STARTS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
 _LAYOUT_TAGS = (
-    "Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "BitsAllocated", "BitsStored",
-    "HighBit", "PixelRepresentation",
+    "Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "BitsStored", "HighBit",
+    "PixelRepresentation",
 )  # fmt: skip
 # What stands before the length of 16-bit pixels that are not compressed.
 _PLAIN_STARTS: dict[str, bytes] = {
     uid.ImplicitVRLittleEndian: b"\xe0\x7f\x10\0",
     uid.ExplicitVRLittleEndian: b"\xe0\x7f\x10\0OW\0\0",
 }
-# The kinds of JPEG, for which SimpleITK has the decoders that pydicom lacks.
-_ITK_SYNTAXES = {syntax for syntax in uid.AllTransferSyntaxes if syntax.is_compressed} - {
+# The kinds of JPEG, for which GDCM has the decoders that pydicom lacks.
+_JPEG_SYNTAXES = {syntax for syntax in uid.AllTransferSyntaxes if syntax.is_compressed} - {
     uid.RLELossless
 }
 
 
 def frame_readers(files: Sequence[DicomFile]) -> Iterator[FrameReader]:
     """Yields a reader for each of the files in turn."""
-    decoded = _decode_with_itk([file for file in files if file.syntax in _ITK_SYNTAXES])
+    decoded = _decode_jpeg([file for file in files if file.syntax in _JPEG_SYNTAXES])
     for file in files:
         if file.path in decoded:
             yield decoded.pop(file.path).__getitem__
@@ -89,42 +89,48 @@ def _pydicom_reader(file: DicomFile) -> FrameReader:
         return data.pixel_array.reshape(_shape(file)).__getitem__
 
 
-def _decode_with_itk(files: Sequence[DicomFile]) -> dict[str, np.ndarray]:
-    """Decodes all the files in one request to the child process, and returns them by path.
+def _decode_jpeg(files: Sequence[DicomFile]) -> dict[str, list[np.ndarray]]:
+    """Decodes all the files in one request to the child process, and returns their frames by path.
 
-    ITK gets copies with the pixels alone, as it would apply the first frame's slope to all.
+    GDCM gets a file for each frame, as it holds several copies of what it decodes.
     """
     if not files:
         return {}
     with scratch_folder() as folder:
-        copies = {os.path.join(folder, f"{index}.dcm"): file for index, file in enumerate(files)}
-        for path, file in copies.items():
+        copies: dict[str, DicomFile] = {}
+        for file in files:
             with dicom_errors(file.path):
-                _pixels_alone(_read_checked(file)).save_as(path, enforce_file_format=True)
+                for frame in _single_frames(_read_checked(file), frame_count(file.header)):
+                    path = os.path.join(folder, f"{len(copies)}.dcm")
+                    frame.save_as(path, enforce_file_format=True)
+                    copies[path] = file
+        size = max(_pixel_bytes(file) // frame_count(file.header) for file in files)
         try:
-            arrays = itk_process.read_voxels(
-                list(copies), "GDCMImageIO", max(map(_pixel_bytes, files))
-            )
+            arrays = reader_process.read_voxels(list(copies), reader_process.GDCM, size)
         except BadCase as error:
             failed = copies[error.finding.file]
             raise _undecodable(uid.UID(failed.syntax).name, failed.path) from None
-    decoded = {}
-    for file, array in zip(files, arrays, strict=True):
+    decoded: dict[str, list[np.ndarray]] = {file.path: [] for file in files}
+    for file, array in zip(copies.values(), arrays, strict=True):
         with dicom_errors(file.path):
-            decoded[file.path] = array.reshape(_shape(file))
+            decoded[file.path].append(array.reshape(_shape(file)[1:]))
     return decoded
 
 
-def _pixels_alone(data: Any) -> Dataset:
-    bare = Dataset()
-    for name in (*filter(data.__contains__, _LAYOUT_TAGS), "PixelData"):
-        bare[name] = data[name]
-    bare.PhotometricInterpretation = "MONOCHROME2"
-    bare.SOPClassUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage
-    bare.SOPInstanceUID = "2.25.1"
-    bare.file_meta = FileMetaDataset()
-    bare.file_meta.TransferSyntaxUID = data.file_meta.TransferSyntaxUID
-    return bare
+def _single_frames(data: Any, count: int) -> Iterator[Dataset]:
+    """Yields a data set for each of `count` frames, with its pixels and their layout alone."""
+    frames = generate_frames(data.PixelData, number_of_frames=count)
+    for _, frame in zip(range(count), frames, strict=True):
+        bare = Dataset()
+        for name in filter(data.__contains__, _LAYOUT_TAGS):
+            bare[name] = data[name]
+        bare.add_new("PixelData", "OB", encapsulate([frame]))
+        bare.PhotometricInterpretation = "MONOCHROME2"
+        bare.SOPClassUID = uid.SecondaryCaptureImageStorage
+        bare.SOPInstanceUID = "2.25.1"
+        bare.file_meta = FileMetaDataset()
+        bare.file_meta.TransferSyntaxUID = data.file_meta.TransferSyntaxUID
+        yield bare
 
 
 def _pixel_bytes(file: DicomFile) -> int:
