@@ -9,6 +9,7 @@ import train.cli
 from pipelines.archive import PREDICT_ARCHIVE
 from pipelines.demo import DEMO
 from pipelines.run import RUN
+from pipelines.serve.command import SERVE
 from pipelines.suggest import SUGGEST
 from prep.commands.shell import MISUSED, Command, command_list
 from prep.core.advice import as_typed
@@ -19,6 +20,7 @@ COMMANDS: dict[str, Command[Any]] = {
     "train": train.cli.TRAIN,
     "predict-archive": PREDICT_ARCHIVE,
     "suggest": SUGGEST,
+    "serve": SERVE,
     "demo": DEMO,
     **prep.cli.COMMANDS,
     **train.cli.COMMANDS,
@@ -26,7 +28,7 @@ COMMANDS: dict[str, Command[Any]] = {
 # These two also take their other commands, as in `voxshard train predict`.
 _SIDES = {"prep": prep.cli.main, "train": train.cli.main}
 _HELP_SECTIONS = {
-    "common commands": ("run", "predict", "evaluate", "demo"),
+    "common commands": ("run", "predict", "evaluate", "serve", "demo"),
     "the steps of run, one at a time": ("prep", "train", "test", "export"),
     "looking at data": ("list", "check", "extract", "preview", "verify", "prune"),
     "others": ("suggest", "cross-validate", "compare", "predict-archive", "doctor"),

@@ -9,6 +9,7 @@ MODULE_FORMS = {
     "train": "train",
     "run": "pipelines.run",
     "suggest": "pipelines.suggest",
+    "serve": "pipelines.serve",
     "demo": "pipelines.demo",
     "predict-archive": "pipelines.archive",
     **{name: f"prep {name}" for name in ("list", "check", "verify", "extract", "prune")},
