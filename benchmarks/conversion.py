@@ -2,7 +2,8 @@
 
     python -m benchmarks.conversion --peer NNUNET_VENV --data TEST_DATA --work SCRATCH
 
-It then converts again with nnU-Net's spacing and CT window, and compares the voxels.
+It then converts again with nnU-Net's spacing and CT window, and compares the voxels. The limit
+that it states is the time in which two cores inflate each file once.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import nibabel
 import numpy as np
 from scipy import ndimage
 
+from benchmarks.inflation import inflating
 from benchmarks.measure import make_brain, run_measured
 from prep.core.manifest import read_manifest
 from prep.core.storage import Storage
@@ -24,6 +26,7 @@ from prep.io.formats import open_scan
 
 # The last is over three times coarser along z, which both tools resample by whole slices.
 CT_SPACINGS = [(0.70, 1.5), (0.76, 2.0), (0.82, 1.25), (0.88, 2.5), (0.98, 2.0), (0.79, 2.5)]
+WORKERS = 2
 EXPORT_PEER_CASE = """
 import sys, blosc2, numpy
 image, label = (blosc2.open(sys.argv[1] + end)[:] for end in (".b2nd", "_seg.b2nd"))
@@ -93,7 +96,15 @@ def write_raw(folder, cases, channels, labels):
 
 
 def convert_command(raw, output):
-    return [sys.executable, "-m", "prep", "--input", raw, "--output", output, "--workers", "2"]
+    return [sys.executable, "-m", "prep", "--input", raw, "--output", output, "--workers", WORKERS]
+
+
+def share_of_limit(raw, seconds):
+    size, alone = inflating(raw.rglob("*.nii.gz"))
+    return (
+        f"limit: a core inflates the {size / 1e6:,.0f} MB at {size / alone / 1e6:,.0f} MB/s, so "
+        f"{alone / WORKERS:.2f} s; the command reaches {alone / WORKERS / seconds:.1%} of that rate"
+    )
 
 
 def adopt_peer_plan(ours, peer_plan):
@@ -169,7 +180,7 @@ def beside_earlier(options, raw, output, rounds=3):
         )
         seconds[checkout].append(cost.seconds)
     earlier, now = map(np.median, seconds.values())
-    return f"earlier {earlier:.1f} s; now {now:.1f} s"
+    return f"earlier {earlier:.1f} s; now {now:.1f} s\n  {share_of_limit(raw, now)}"
 
 
 def main():
@@ -214,7 +225,10 @@ def main():
             "faster",
             flush=True,
         )
-        for line in compare_voxels(options, raw, ours, theirs):
+        for line in [
+            share_of_limit(raw, cost.seconds),
+            *compare_voxels(options, raw, ours, theirs),
+        ]:
             print(f"  {line}", flush=True)
 
 

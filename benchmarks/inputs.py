@@ -13,14 +13,16 @@ import numpy as np
 import psutil
 from msgspec.structs import replace
 
+from benchmarks.inflation import inflating
 from benchmarks.made_data import brain, write_data_set
+from prep.core.machine import cores
 from prep.core.process import reuse_freed_memory
 from prep.dataset.tfrecord import encode_example, write_records
 from train.backend.startup import BACKENDS, choose_backend, find_backend, require_tensorflow
 from train.config.settings import Augmentation, Requested
 from train.data.dataset import open_data
 
-PATCH, POOL_MB, BATCH = (128, 128, 128), 600, 2
+PATCH, POOL_MB, BATCH, CASES = (128, 128, 128), 600, 2, 24
 
 
 def rate(batches, seconds):
@@ -58,6 +60,24 @@ def measure(name, drawn, backend, seconds):
     return np.mean(rates)
 
 
+def share_of_limits(folder, patches, ours):
+    """Compares a rate with that of inflating the cases alone, and of also copying each patch."""
+    from train.data.shards import PATCHES_PER_CASE
+
+    size, seconds = inflating(folder.rglob("*.tfrecord.gz"))
+    inflate = seconds / (CASES * PATCHES_PER_CASE)
+    started = time.thread_time()
+    for _ in range(64):
+        np.stack([one.image for one in patches]), np.stack([one.label for one in patches])
+    copy = (time.thread_time() - started) / (64 * len(patches))
+    alone, with_copy = cores() / inflate, cores() / (inflate + copy)
+    return (
+        f"limit: a core inflates {size / seconds / 1e6:,.0f} MB/s, so {alone:,.0f} patches/s, of "
+        f"which ours is {ours / alone:.0%}; with one copy of each patch {with_copy:,.0f}, of which "
+        f"ours is {ours / with_copy:.0%}"
+    )
+
+
 def record_for_each_patch(drawn, folder):
     require_tensorflow("the baseline")
     import tensorflow as tf
@@ -90,7 +110,8 @@ def main():
     parser.add_argument("--backend", choices=BACKENDS)
     parser.add_argument("--seconds", type=float, default=60, help="for each measurement")
     options = parser.parse_args()
-    data = open_data(str(write_data_set(options.work / "brains", brain, 24)))
+    folder = write_data_set(options.work / "brains", brain, CASES)
+    data = open_data(str(folder))
     reuse_freed_memory()  # As `python -m train` does.
     choose_backend(options.backend)
     backend = find_backend()
@@ -101,6 +122,8 @@ def main():
     print(f"{backend.name}: {decoded / 1e6:,.0f} MB of cases through a pool of {POOL_MB} MB")
     bare, seconds = Augmentation(rotate=0, scale=0), options.seconds
     ours = measure("128³ × 4 patches", samples(data, backend, bare), backend, seconds)
+    patches = list(itertools.islice(samples(data, backend, bare), 4))
+    print(f"  {share_of_limits(folder, patches, ours)}")
     measure("with context to rotate and scale", samples(data, backend, "full"), backend, seconds)
     baseline = rate(record_for_each_patch(samples(data, backend, bare), options.work), seconds / 4)
     print(f"a record for each patch: {baseline:.1f} patches/s; ours is {ours / baseline:.1f} times")

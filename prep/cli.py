@@ -16,8 +16,9 @@ from prep.commands.options import (
 from prep.commands.shell import MISUSED, Command, dispatch
 from prep.core.findings import counted, first_few
 from prep.core.logs import log_findings, progress_bar
+from prep.core.machine import kept_out
 from prep.core.process import collect_garbage_rarely, load_libraries, reuse_freed_memory
-from prep.job.options import storage_for
+from prep.job.options import BEAM_CONNECTORS, storage_for
 
 if TYPE_CHECKING:
     from prep.core.plan import Plan
@@ -43,7 +44,8 @@ def convert(
     collect_garbage_rarely()
     arguments = {field.name: getattr(options, field.name) for field in fields(ConvertOptions)}
     del arguments["max_rejected"]
-    result = launch.convert(**arguments, check_only=check_only, keep_records=keep_records)
+    with kept_out(*(() if options.beam_arguments else BEAM_CONNECTORS)):
+        result = launch.convert(**arguments, check_only=check_only, keep_records=keep_records)
     gc.freeze()  # Or Python would search all of Beam for cycles as it exits.
     if result is None:
         return 0

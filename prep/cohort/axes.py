@@ -159,30 +159,31 @@ def _usual_plane(grids: Sequence[Grid], *, is_thick: bool) -> Grid:
         likeness = (normals @ normals.T) ** 2
         alike = likeness[likeness.sum(axis=1).argmax()] >= 0.5
         grids = [grid for grid, is_alike in zip(grids, alike, strict=True) if is_alike]
-    starts = [grid.directions for grid in grids[:: len(grids) // _STARTS + 1]]
+    directions = np.array([grid.directions for grid in grids])
+    orders = directions[:, None] @ _ORDERS
+    starts = {start.tobytes(): start for start in directions[:: len(grids) // _STARTS + 1]}
     best = min(
-        (_mean_directions(grids, start) for start in starts),
+        (_mean_directions(orders, start) for start in starts.values()),
         # To the third power, so that the mean wins which leaves fewest scans between two orders.
-        key=lambda mean: round(float(np.sum(_misfits(grids, mean) ** 3)), 6),
+        key=lambda mean: round(float(np.sum(_misfits(orders, mean) ** 3)), 6),
     )
     return grid_along(best * [1, 1, 4 if is_thick else 1])
 
 
-def _mean_directions(grids: Sequence[Grid], mean: np.ndarray) -> np.ndarray:
+def _mean_directions(orders: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """Turns the grids to `mean` and averages them, a few times."""
     for _ in range(_ROUNDS):
-        mean = _rotation(_nearest_directions(grids, mean).mean(axis=0))
+        mean = _rotation(_nearest_directions(orders, mean).mean(axis=0))
     return mean
 
 
-def _misfits(grids: Sequence[Grid], mean: np.ndarray) -> np.ndarray:
-    return np.square(_nearest_directions(grids, mean) - mean).sum(axis=(1, 2))
+def _misfits(orders: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    return np.square(_nearest_directions(orders, mean) - mean).sum(axis=(1, 2))
 
 
-def _nearest_directions(grids: Sequence[Grid], directions: np.ndarray) -> np.ndarray:
-    """Returns each grid's directions in the axis order that is nearest to `directions`."""
-    orders = np.array([grid.directions for grid in grids])[:, None] @ _ORDERS
-    return orders[np.arange(len(grids)), (orders * directions).sum(axis=(2, 3)).argmax(axis=1)]
+def _nearest_directions(orders: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """Picks, of each grid's directions in every axis order, those nearest to `directions`."""
+    return orders[np.arange(len(orders)), (orders * directions).sum(axis=(2, 3)).argmax(axis=1)]
 
 
 def _rotation(directions: np.ndarray) -> np.ndarray:

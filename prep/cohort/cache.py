@@ -17,7 +17,7 @@ from prep.core.findings import Finding, UsageError
 from prep.core.manifest import NO_MASK
 from prep.core.storage import Stat, Storage, scheme_of
 from prep.io import files
-from prep.io.itk_process import READER_FAILED
+from prep.io.reader_process import READER_FAILED
 from prep.sources.case import TEST, Case, locations_of, without_parts
 from prep.sources.fetch import fetched
 

@@ -69,13 +69,20 @@ def cache_folder() -> str:
 
 def import_without(module: str, unwanted: str) -> Any:
     """Imports a module that would load `unwanted` if it could, and does without it otherwise."""
-    with _importing:
-        is_kept_out = sys.modules.setdefault(unwanted, None) is None  # type: ignore[arg-type]
-        try:
-            return importlib.import_module(module)
-        finally:
-            if is_kept_out:
-                del sys.modules[unwanted]
+    with _importing, kept_out(unwanted):
+        return importlib.import_module(module)
+
+
+@contextmanager
+def kept_out(*modules: str) -> Iterator[None]:
+    """Makes those modules seem not installed for a while, unless they are loaded already."""
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
 
 
 def serial_if_tiny(case_bytes: int) -> AbstractContextManager[object]:

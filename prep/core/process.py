@@ -54,6 +54,8 @@ def load_libraries(module: str) -> None:
     """Imports a command's heavy module in less time than a plain import takes."""
     if module in sys.modules:
         return
+    # pydicom loads GDCM if it can, which only the readers' child processes use.
+    sys.modules.setdefault("gdcm", None)  # type: ignore[arg-type]
     with loading_quickly():
         # nibabel loads pydicom if it can, for a kind of header extension that we do not read.
         import_without("nibabel", "pydicom")

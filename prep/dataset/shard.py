@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from typing import TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -28,6 +29,8 @@ from prep.sources.case import Case
 from prep.sources.coded_ids import Aliases
 from prep.sources.fetch import fetched
 from prep.voxels.load import open_case
+
+T = TypeVar("T")
 
 _SHARD_NAME = re.compile(r"(fold\d+|train|test|unlabelled)-[0-9a-f]{24}\.tfrecord\.gz")
 
@@ -230,20 +233,34 @@ def check_present(storage: Storage, data: str, shard: Shard) -> None:
 
 def read_shard(storage: Storage, data: str, shard: Shard) -> Iterator[Record]:
     """Yields each record, checked against its CRC and the manifest's list of cases."""
+
+    def parse(content: bytes) -> tuple[str, Record]:
+        record = decode_record(content)
+        return record.case_id, record
+
+    return read_parsed(storage, data, shard, parse)
+
+
+def read_parsed(
+    storage: Storage, data: str, shard: Shard, parse: Callable[[bytes], tuple[str, T]]
+) -> Iterator[T]:
+    """Reads a shard as `read_shard` does. `parse` turns a record into its id and what to yield."""
     check_present(storage, data, shard)
     expected = iter(shard.cases)
+
+    def checked(content: bytes) -> T:
+        try:
+            case_id, case = parse(content)
+        except (DecodeError, LookupError, TypeError, ValueError, AttributeError):
+            raise DamagedShard("a record is not one that voxshard wrote") from None
+        if case_id != next(expected, None):
+            raise DamagedShard(f"it holds {case_id}, which the manifest does not put there")
+        return case
+
     try:
         with storage.open(os.path.join(data, shard.path)) as file:
-            for content in read_records(file):
-                try:
-                    record = decode_record(content)
-                except (DecodeError, LookupError, TypeError, ValueError, AttributeError):
-                    raise DamagedShard("a record is not one that voxshard wrote") from None
-                if record.case_id != next(expected, None):
-                    raise DamagedShard(
-                        f"it holds {record.case_id}, which the manifest does not put there"
-                    )
-                yield record
+            # Unlike a loop, `map` holds no case while the reader waits.
+            yield from map(checked, read_records(file))
         if absent := list(expected):
             raise DamagedShard(f"it lacks {first_few(absent)}")
     except DamagedShard as error:

@@ -113,18 +113,22 @@ def read_records(file: BinaryIO) -> Iterator[bytes]:
     stream = igzip.IGzipFile(mode="rb", fileobj=file)
     try:
         while length := stream.read(8):
-            if stream.read(4) != _masked_crc(length):
-                raise DamagedShard("a record's length fails its CRC")
-            if len(length) < 8 or (size := struct.unpack("<Q", length)[0]) >= _LONGEST:
-                raise DamagedShard("a record's length is impossible")
-            record = stream.read(size)
-            if stream.read(4) != _masked_crc(record):
-                raise DamagedShard("a record fails its CRC")
-            yield record
+            yield _next_record(stream, length)
     except EOFError:
         raise DamagedShard("it is cut short") from None
     except (gzip.BadGzipFile, isal_zlib.IsalError) as error:
         raise DamagedShard(f"its gzip data is corrupt ({error})") from None
+
+
+def _next_record(stream: igzip.IGzipFile, length: bytes) -> bytes:
+    if stream.read(4) != _masked_crc(length):
+        raise DamagedShard("a record's length fails its CRC")
+    if len(length) < 8 or (size := struct.unpack("<Q", length)[0]) >= _LONGEST:
+        raise DamagedShard("a record's length is impossible")
+    record = stream.read(size)
+    if stream.read(4) != _masked_crc(record):
+        raise DamagedShard("a record fails its CRC")
+    return record
 
 
 def _masked_crc(content: bytes) -> bytes:

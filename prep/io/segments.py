@@ -87,11 +87,14 @@ def _without_accents(name: str) -> str:
     return "".join(part for part in parts if not unicodedata.combining(part))
 
 
-def seg_nrrd(segments: Segments) -> bytes:
-    """Encodes a mask with the labels' own values, and a named segment for each."""
+def seg_nrrd(segments: Segments, dtype: str | None = None) -> bytes:
+    """Encodes a mask with the labels' own values, and a named segment for each.
+
+    `dtype` names an integer type that holds them. The default is the smallest.
+    """
     grid, labels = segments.scan.grid, segments.labels
     values = np.array([label.value for label in labels])
-    values = values.astype(np.min_scalar_type(values.max()).newbyteorder("<"))
+    values = values.astype(np.dtype(dtype or np.min_scalar_type(values.max())).newbyteorder("<"))
     *axes, origin = (f"({_joined(column[:3], ',')})" for column in (LPS_TO_RAS @ grid.affine).T)
     lines = [
         "NRRD0004",

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from prep.cohort.cache import cached_survey, survey_image, survey_parcel
+from prep.cohort.cache import are_tiny, cached_survey, survey_image, survey_parcel
 from prep.cohort.decide import Decision, EarlierChoices, decide
 from prep.cohort.intensities import Totals, merge
 from prep.core import machine
@@ -27,6 +27,8 @@ from prep.job.step import Carried, GraphStep, chain, in_parcels
 from prep.outputs import note_named_results
 from prep.sources.case import TEST
 from prep.sources.headers import Headers
+
+_TINY_PARCEL = 8
 
 
 def build_graph(pipeline: Any, job: Job, events: Events, start: JobStart | None = None) -> None:
@@ -83,7 +85,9 @@ class _List(_JobStep):
         yield Carried.of(start.outputs, description, self.job.read_earlier_choices(description))
         self.events.send("stage", ["Surveying", len(source.cases)])
         settings = self.job.survey_settings(description)
-        yield from ((cases, settings) for cases in in_parcels(source.cases))
+        # Handing a task to a process costs a good part of a tiny scan's survey.
+        least = _TINY_PARCEL if are_tiny(source.cases) else 1
+        yield from ((cases, settings) for cases in in_parcels(source.cases, least))
 
 
 class _Survey(_JobStep):

@@ -14,6 +14,19 @@ from prep.core.buckets import Buckets
 from prep.core.findings import UsageError
 from prep.core.storage import Storage
 
+# Beam loads these if it can, which takes most of its start-up. A local job uses none of them, as
+# `Storage` reaches buckets by itself.
+BEAM_CONNECTORS = (
+    "apache_beam.io.aws",
+    "apache_beam.io.azure",
+    "apache_beam.io.gcp.bigquery",
+    "apache_beam.io.gcp.gcsfilesystem",
+    "apache_beam.io.hadoopfilesystem",
+    "apitools",
+    "bson",
+    "google.cloud.dataflow",
+    "pyarrow",
+)
 # Changes to logging that running jobs share: how many jobs need each, and how to undo it.
 _changing = threading.Lock()
 _users: Counter[str] = Counter()

@@ -110,9 +110,9 @@ def chain(
     flow | "Deliver" >> beam.ParDo(_Deliver(steps[-1].events))
 
 
-def in_parcels(items: Sequence[T]) -> list[Sequence[T]]:
+def in_parcels(items: Sequence[T], least: int = 1) -> list[Sequence[T]]:
     """Cuts items into parcels, each the work of one task."""
-    size = max(1, -(-len(items) // MOST_PARCELS))
+    size = max(least, -(-len(items) // MOST_PARCELS))
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 

@@ -10,9 +10,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import ndimage
 
-from prep.core.grid import Spacing, bounding_box, corners_of
+from prep.core.grid import Spacing, bounding_box, box_between, corners_of
 
 # Drawn slices may lie this many steps apart in any mix, and at even strides up to so many mm.
 _ANY_STRIDE = 3
@@ -23,6 +24,8 @@ _LEAST_OVERLAP = 0.3
 _LEAST_VOXELS = 4
 # Of a label's voxels on their slices, how many its sheets must hold. Specks line up by chance.
 _LEAST_SHARE = 0.1
+# How far from a thin voxel, within its slice, something thicker is looked for.
+_LOOKS = (1, 2, 4)
 _AROUND = np.ones((3, 3), bool)
 
 
@@ -114,27 +117,30 @@ def _likely_slices(stack: np.ndarray, reach: int) -> list[tuple[int, int]]:
     order = np.argsort(is_thin.strides, kind="stable")[::-1]
     ordered = is_thin.transpose(order)
     places = np.array(np.unravel_index(np.flatnonzero(ordered), ordered.shape))
-    z, x, y = places[np.argsort(order)] * [[1], [step], [step]]
-    label = stack[z, x, y]
+    # With a margin of background, a neighbour is a fixed distance away in memory.
+    margin = np.array([reach, max(_LOOKS), max(_LOOKS)])
+    padded = np.zeros_like(stack, shape=stack.shape + 2 * margin)
+    padded[box_between(margin, margin + stack.shape)] = stack
+    flat, (dz, dx, dy) = padded.ravel("K"), padded.strides
+    at = (places[np.argsort(order)].T * [1, step, step] + margin) @ padded.strides
 
-    def holds(dz: int, dx: int = 0, dy: int = 0) -> np.ndarray:
-        there = np.array([z + dz, x + dx, y + dy])
-        within = there.clip(0, np.subtract(stack.shape, 1)[:, None])
-        return np.asarray((there == within).all(axis=0) & (stack[*within] == label))
+    def holds(distances: ArrayLike) -> np.ndarray:
+        return np.asarray(flat[np.add.outer(distances, at)] == flat[at])
 
-    for dx, dy in ((0, 1), (1, 0), (1, 1)):
-        kept = holds(0, dx, dy)
-        z, x, y, label = z[kept], x[kept], y[kept], label[kept]
+    at = at[holds([dx, dy, dx + dy]).all(axis=0)]
     # Most thin voxels are the rim of something thicker, which a look around shows.
-    for dx, dy in np.kron([[1], [2], [4]], [(1, 0), (-1, 0), (0, 1), (0, -1)]):
-        kept = ~(holds(0, dx, dy) & (holds(-1, dx, dy) | holds(1, dx, dy)))
-        z, x, y, label = z[kept], x[kept], y[kept], label[kept]
-    keys = label.astype(int) * count + z
-    strides = range(2, reach + 1)
-    below, above = (keys[np.any([holds(way * dz) for dz in strides], axis=0)] for way in (-1, 1))
-    if not np.isin(below, above).any():
+    for look in _LOOKS:
+        around = look * np.array([dx, -dx, dy, -dy])
+        at = at[~(holds(around) & (holds(around - dz) | holds(around + dz))).any(axis=0)]
+    keys = flat[at].astype(int) * count + at // dz % len(padded) - reach
+    if not at.size:
         return []
-    return [divmod(key, count) for key in np.union1d(below, above).tolist()]
+    strides = range(2 * dz, (reach + 1) * dz, dz)
+    below, above = (
+        set(keys[np.any([holds(way * stride) for stride in strides], axis=0)].tolist())
+        for way in (-1, 1)
+    )
+    return [divmod(key, count) for key in sorted(below | above)] if below & above else []
 
 
 def _sheets(stack: np.ndarray, parts: _Parts, label: int) -> list[int]:

@@ -16,6 +16,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+# Before any test runs a local command, which would load Beam without Dataflow.
+from apache_beam.runners.dataflow.internal import apiclient
+
 import prep
 from pipelines.dataflow import __main__ as launcher
 from pipelines.dataflow import template
@@ -47,8 +50,6 @@ def flags(options):
 @pytest.fixture
 def built(monkeypatch):
     """The jobs that Beam builds for Dataflow, with no network to submit them over."""
-    from apache_beam.runners.dataflow.internal import apiclient
-
     jobs, start = [], apiclient.Job.__init__
     monkeypatch.setattr(apiclient.Job, "__init__", lambda *a: jobs.append(a[0]) or start(*a))
     monkeypatch.setattr("apache_beam.internal.gcp.auth.get_service_credentials", lambda _: None)

@@ -255,6 +255,17 @@ def test_help_loads_nothing_heavy(words):
     assert not any(name in done.stderr for name in ("numpy", "apache_beam", "tensorflow"))
 
 
+def test_a_local_conversion_loads_no_cloud_library(tmp_path):
+    source = write_csv(tmp_path / "cases.csv", cohort(tmp_path, 2))
+    words = command("prep", "--input", source, "--output", tmp_path / "data")[1:]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *words], capture_output=True, text=True, check=True
+    )
+    assert "apache_beam.transforms" in done.stderr and "2 cases in" in done.stdout
+    for name in ("botocore", "google.cloud.storage", "google.cloud.bigquery", "pyarrow.lib"):
+        assert name not in done.stderr
+
+
 def test_sarcoma_masks_stay_where_their_sources_are(real_data, data):
     source = real_data / "soft-tissue-sarcoma"
     result = prep.convert(source, data, image_patterns=["CT_image*"], label_pattern="CT_mask*")

@@ -20,6 +20,7 @@ from prep.core.resample import Scale
 from prep.core.storage import Storage
 from prep.core.threads import prefetch
 from prep.dataset.record import Record
+from prep.dataset.shard import read_parsed
 from train.backend.interface import Backend
 from train.config.covariates import Row, encode
 from train.config.lineage import CaseSplit
@@ -243,6 +244,7 @@ class ShardReader(Generic[T]):
     def _read(self, shard: Shard) -> Iterator[StoredCase | Record]:
         if self.backend.name != "TensorFlow":
             return self.data.records([shard])
-        from train.data.tf_reader import read_cases
+        from train.data.tf_reader import parse_case
 
-        return read_cases(self.data.storage, self.data.path, shard)
+        # TensorFlow's own reader would inflate the shard several times more slowly.
+        return read_parsed(self.data.storage, self.data.path, shard, parse_case)

@@ -1,17 +1,14 @@
 """Parses records and stacks batches with `tf.data`, for training on TensorFlow."""
 
-import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from prep.core.manifest import Shard
-from prep.core.storage import Storage
-from prep.dataset.shard import check_present, shard_error
 from prep.dataset.tfrecord import COMPRESSION
 from train.augment.batch import Batch
 from train.data.sampler import StoredCase
@@ -26,6 +23,8 @@ _FEATURES = {
         for name in ("case_id", "image", "label", "locations")
     },
 }
+_parsing = threading.Lock()
+_Handed = Callable[[Iterable[list[np.ndarray]]], Any]
 
 
 def records_in(path: Any) -> tf.data.Dataset:
@@ -33,32 +32,15 @@ def records_in(path: Any) -> tf.data.Dataset:
     return tf.data.TFRecordDataset(path, COMPRESSION, _READ_BUFFER_BYTES)
 
 
-def read_cases(storage: Storage, data: str, shard: Shard) -> Iterator[StoredCase]:
-    """Yields a shard's cases, and raises a `UsageError` that names the shard if it is damaged."""
-    check_present(storage, data, shard)
-    path = os.path.join(data, shard.path)
-
-    def checked(expected: str, case_id: bytes, case: StoredCase | None) -> StoredCase:
-        # A function of its own, so that no case is held while the reader waits.
-        if case is None or case_id.decode() != expected:
-            raise shard_error(data, shard, f"it lacks {expected}")
-        return case
-
-    try:
-        with storage.local_copy(path) as local:
-            with tf.device("CPU:0"):
-                cases = records_in(local).map(parse_record).with_options(_options())
-                parsed = cases.as_numpy_iterator()
-            for expected in shard.cases:
-                # A damaged stream can look like one that ends early, which must not pass.
-                yield checked(expected, *next(parsed, (b"", None)))
-    except (tf.errors.DataLossError, tf.errors.InvalidArgumentError):
-        raise shard_error(data, shard, "a record is corrupt") from None
-    except tf.errors.ResourceExhaustedError:
-        raise
-    except tf.errors.OpError as error:
-        check_present(storage, data, shard)
-        raise OSError(f"{path}: {error.message}") from None
+def parse_case(record: bytes) -> tuple[str, StoredCase]:
+    """Has `tf.data` parse one serialised record. Raises `ValueError` if it is not one of ours."""
+    with _parsing:
+        try:
+            parsed = _parser()([[np.array(record, object)]])
+        except tf.errors.InvalidArgumentError as error:
+            raise ValueError(error.message) from None
+    case_id, case = parsed
+    return case_id.numpy().decode(), StoredCase(*map(np.asarray, case))
 
 
 @tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
@@ -75,30 +57,52 @@ def parse_record(record: Any) -> tuple[Any, StoredCase]:
 
 
 def batcher(first: Batch, size: int) -> Callable[[Sequence[Batch]], Batch]:
-    """Makes a function, for one thread, that stacks `size` samples shaped like `first`.
-
-    The data set is handed its samples, and never asks for one. So a user's iterable is read in the
-    user's own thread, and its exceptions arrive as they were raised.
-    """
-    waiting: deque[Batch] = deque()
-
-    # `take` must not hold `first` itself, which is a view of a whole volume.
+    """Makes a function, for one thread, that stacks `size` samples shaped like `first`."""
+    # The function must not hold `first` itself, which is a view of a whole volume.
     types = [field.dtype for field in first]
-    shapes = [field.shape for field in first]
+    # As whole numbers, because `batch` copies float16 one number at a time.
+    specs = [tf.TensorSpec(field.shape, _bits(field).dtype) for field in first]
+
+    def batches(samples: tf.data.Dataset) -> tf.data.Dataset:
+        stacked = samples.batch(size, drop_remainder=True)
+        return stacked.map(lambda *fields: Batch(*map(tf.bitcast, fields, types)))
+
+    stack = _handed(specs, batches)
+    return lambda group: stack([_aligned_copy(_bits(field)) for field in one] for one in group)
+
+
+@cache
+def _parser() -> _Handed:
+    return _handed([tf.TensorSpec([], tf.string)], lambda records: records.map(parse_record))
+
+
+def _handed(
+    specs: Sequence[tf.TensorSpec], steps: Callable[[tf.data.Dataset], tf.data.Dataset]
+) -> _Handed:
+    """Makes a function that hands elements to a data set's `steps`, and gives their one result.
+
+    The data set never asks for an element. So a shard or a user's iterable is read in the caller's
+    thread, and its exceptions arrive as they were raised.
+    """
+    waiting: deque[list[np.ndarray]] = deque()
 
     def take(_: Any) -> Any:
-        fields = tf.numpy_function(lambda: list(map(_aligned_copy, waiting.popleft())), [], types)
-        return Batch(*map(tf.ensure_shape, fields, shapes))
+        fields = tf.numpy_function(waiting.popleft, [], [spec.dtype for spec in specs])
+        return tuple(map(tf.ensure_shape, tf.nest.flatten(fields), [spec.shape for spec in specs]))
 
     with tf.device("CPU:0"):
-        samples = tf.data.Dataset.range(1).repeat().map(take)
-        batches = iter(samples.batch(size, drop_remainder=True).with_options(_options()))
+        results = iter(steps(tf.data.Dataset.range(1).repeat().map(take)).with_options(_options()))
 
-    def batch(group: Sequence[Batch]) -> Batch:
-        waiting.extend(group)
-        return next(batches)
+    def result_of(elements: Iterable[list[np.ndarray]]) -> Any:
+        waiting.clear()
+        waiting.extend(elements)
+        return next(results)
 
-    return batch
+    return result_of
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    return array.view(f"i{array.itemsize}")
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:
@@ -110,7 +114,6 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-@cache
 def _options() -> tf.data.Options:
     options = tf.data.Options()
     # The tuner would add and enlarge buffers of whole volumes, up to half of the machine's memory.
