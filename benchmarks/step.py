@@ -7,6 +7,7 @@
 Each variant runs in a process of its own. Both sides take Dice plus cross-entropy and clip,
 without deep supervision, on a batch that is already on the device. PyTorch applies AdamW.
 voxshard applies its default, Muon, which costs more, except in the variant that says AdamW.
+On a CPU, the limit of a step is the rate of a large matrix product, which is measured too.
 """
 
 import argparse
@@ -100,6 +101,14 @@ def run_variant(name, options, seconds_left):
         f"loss {result['loss']:.3f} ({result['where']})",
         flush=True,
     )
+    if "operations" in result:
+        from benchmarks.measure import matrix_rate  # The peer's Python lacks what it imports.
+
+        reached = result["operations"] * result["patches_per_second"]
+        limit = matrix_rate("bfloat16" if switches["mixed"] else "float32")
+        print(
+            f"  {reached / limit:.0%} of the matrix rate of {limit / 1e9:.0f} GFLOP/s", flush=True
+        )
     return result["patches_per_second"]
 
 

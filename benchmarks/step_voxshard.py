@@ -1,7 +1,9 @@
 """Our side of `step.py`: the product's own step, on either back end."""
 
 import json
+import math
 import os
+import re
 import resource
 import sys
 
@@ -9,6 +11,16 @@ from benchmarks.step import BATCH, measure
 from prep.core.plan import Network
 from prep.core.process import reuse_freed_memory
 from train.backend.startup import choose_backend, start_backend
+
+
+def operations_per_patch(weights, patch):
+    """Counts the convolutions' multiplications and additions, forwards and for both gradients."""
+    total = 0
+    for name, array in weights.items():
+        if name.endswith("/kernel"):
+            stage = int(re.sub(r"\D", "", name) or 0) + ("expand" in name)
+            total += 2 * 3 * array.size * math.prod(patch) / 8**stage
+    return total
 
 
 def run(task):
@@ -50,6 +62,8 @@ def run(task):
     result = measure(lambda: trainer.step([batch], 1e-3), float, task["seconds"])
     peak = backend.peak_bytes() or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     where = f"{backend.device.description}; {backend.name}, {config.settings.precision}"
+    if not backend.device.is_gpu:
+        result["operations"] = operations_per_patch(trainer.weights(), patch)
     return result | {"peak_gb": peak / 1e9, "parameters": trainer.parameters, "where": where}
 
 
