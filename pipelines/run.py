@@ -137,7 +137,9 @@ def _check(options: WholeRunOptions) -> None:
 
     require_local(options.output)
     if Runner.of(options.beam_arguments, options.workers).name == DATAFLOW:
-        raise UsageError("Dataflow writes to a bucket. Convert with voxshard prep, then train.")
+        raise UsageError(
+            as_typed("Dataflow writes to a bucket. Convert with voxshard prep, then train.")
+        )
     folder = os.path.realpath(options.output)
     for name, source in (("SOURCE", options.source), ("--unlabelled", options.unlabelled)):
         if source and os.path.realpath(source) in (folder, *parents(folder)):

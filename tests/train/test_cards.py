@@ -92,7 +92,7 @@ def test_a_back_ends_error_on_a_card_points_to_the_doctor(install, text, said):
     error = tf.errors.InternalError(None, None, text)
     with pytest.raises(JobError, match=said) as raised, memory.explained_if_out_of_memory(""):
         raise error
-    assert "train doctor --backend tensorflow" in str(raised.value)
+    assert "voxshard doctor --backend tensorflow" in str(raised.value)
     assert memory.is_out_of_memory(error) == ("memory" in said)
 
 

@@ -112,7 +112,8 @@ def test_the_doctor_takes_real_steps_and_says_why_a_card_is_unused(
     assert "The driver is 535.104.05, and this build needs 555 or later" in output
     warn_of_unusable_card(find_backend())
     warning = caplog.text
-    assert "H100 80GB HBM3 is present" in warning and "train doctor --backend tensorflow" in warning
+    assert "H100 80GB HBM3 is present" in warning
+    assert "voxshard doctor --backend tensorflow" in warning
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from prep.core.advice import as_typed
 from train.backend.interface import Backend
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ def warn_of_unusable_card(backend: Backend) -> None:
 
 def doctor_command(backend: str | None) -> str:
     """Returns the command line that checks a back end, for use in messages."""
-    return "python -m train doctor" + (f" --backend {backend.lower()}" if backend else "")
+    return as_typed("voxshard doctor") + (f" --backend {backend.lower()}" if backend else "")
 
 
 def _number(text: str) -> float | None:

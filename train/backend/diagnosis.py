@@ -17,6 +17,7 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from prep.core import machine
+from prep.core.advice import as_typed
 from prep.core.findings import UsageError
 from prep.core.version import path_for_child
 from train.backend.cards import Card, Cards, doctor_command, find_cards
@@ -119,7 +120,7 @@ def require_usable_card(backend: str) -> list[Problem]:
         return problems
     outcome = _try_in_child(backend)
     if outcome == "failed":
-        told = "".join(f"\n{problem.cause}\n    {problem.command}" for problem in problems)
+        told = "".join(f"\n{one.cause}\n    {as_typed(one.command)}" for one in problems)
         raise UsageError(
             f"{backend} fails on this machine's card.{told}\nTo use the CPU instead, set "
             f"CUDA_VISIBLE_DEVICES=-1. For a full report, run: {doctor_command(backend)}"

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from prep.core.advice import as_typed
 from prep.core.findings import JobError
 from train.backend.interface import Device, Function, Tensor, graphics_cards, processor
 from train.backend.kernels import MatmulConv3DTranspose, PlanewiseConv3D
@@ -28,7 +29,8 @@ def find() -> "OnJax":
         handles = tuple(jax.local_devices())
     except RuntimeError as error:
         raise JobError(
-            f"JAX cannot start: {error}\nTo see why, run: python -m train doctor --backend jax"
+            f"JAX cannot start: {error}\n"
+            f"To see why, run: {as_typed('voxshard doctor')} --backend jax"
         ) from None
     if handles[0].platform == "cpu":
         return OnJax(processor(len(handles), fast_bfloat16=False), handles)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 import numpy as np
 
+from prep.core.advice import as_typed
 from prep.core.findings import UsageError, sizes_text
 from prep.core.grid import Shape
 from prep.core.plan import Plan, StrictStruct
@@ -205,7 +206,8 @@ def read_config(storage: Storage, run: str) -> RunConfig:
     path = os.path.join(run, CONFIG_FILE)
     if not storage.is_file(path):
         raise UsageError(
-            f"{run} holds no {CONFIG_FILE}, so it is not the output of python -m train."
+            f"{run} holds no {CONFIG_FILE}, "
+            f"so it is not the output of {as_typed('voxshard train')}."
         )
     check_version(storage, path, MODEL_VERSION)
     stored = read_json(storage, path, dict[str, Any])

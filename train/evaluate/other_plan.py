@@ -3,6 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
+from prep.core.advice import as_typed
 from prep.core.findings import Finding, UsageError
 from prep.core.plan import Channel, IntensityWindow, Plan
 from prep.core.resample import coarse_axis, resample_image, within_float16
@@ -24,7 +25,7 @@ def check_plans(data: str, stored: Plan, model: str, trained: Plan) -> list[Find
     if len(channels) != len(trained.channels) or not all(map(_serves, channels, trained.channels)):
         raise UsageError(
             f"{data} has other channels or another normalisation than {model} was trained on. "
-            f"{_FROM_SCANS}"
+            f"{as_typed(_FROM_SCANS)}"
         )
     cause = (
         "the data set has another spacing, axis order or CT window than the model was trained on, "

@@ -13,6 +13,7 @@ import numpy as np
 from isal import igzip
 from msgspec.structs import replace
 
+from prep.core.advice import as_typed
 from prep.core.findings import UsageError, counted, first_few
 from prep.core.logs import log_findings, progress_bar
 from prep.core.plan import Plan
@@ -91,7 +92,7 @@ def cross_validate(
     if len(folds) < 2:
         raise UsageError(
             f"{data.path} has cases in {counted(len(folds), 'fold')}, and cross-validation needs "
-            "two or more. Use python -m train."
+            f"two or more. Use {as_typed('voxshard train')}."
         )
     if requested.minutes:
         minutes = round(_FOR_FOLDS * requested.minutes / len(folds), 4)
