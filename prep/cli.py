@@ -14,6 +14,7 @@ from prep.commands.options import (
     UpkeepOptions,
 )
 from prep.commands.shell import MISUSED, Command, dispatch
+from prep.core.advice import as_typed
 from prep.core.findings import counted, first_few
 from prep.core.logs import log_findings, progress_bar
 from prep.core.machine import kept_out
@@ -68,7 +69,9 @@ def convert(
         scans = counted(result.withheld, "unlabelled scan")
         print(f"{scans} may be of labelled patients, and cannot train while those are held out.")
     if result.unlabelled and not result.cases:
-        print("No case is labelled yet. `voxshard suggest` picks the scans to label first.")
+        print(
+            as_typed("No case is labelled yet. `voxshard suggest` picks the scans to label first.")
+        )
     written = f"in {counted(result.shards, 'shard')} ({result.shards_written:,} newly written)"
     warnings = sum(not finding.rejects for finding in result.findings)
     print(

@@ -25,6 +25,7 @@ from prep.cohort.unlike import (
     other_modalities,
     renamed_channels,
 )
+from prep.core.advice import as_typed
 from prep.core.findings import BadCase, Finding, UsageError, counted, first_few
 from prep.core.manifest import NO_MASK
 from prep.core.plan import Plan
@@ -227,7 +228,7 @@ def _new_plan(
 def _training_summaries(cases: Sequence[SurveyedCase]) -> dict[str, CaseSummary]:
     summaries = {c.case.id: c.summary for c in cases if c.summary and c.case.fold != TEST}
     if not summaries:
-        raise UsageError(_ONLY_TESTS)
+        raise UsageError(as_typed(_ONLY_TESTS))
     return summaries
 
 

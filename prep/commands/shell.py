@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
-from prep.core.advice import as_typed
 from prep.core.findings import BadCase, JobError, UsageError
 from prep.core.machine import limit_library_threads
 from prep.core.scratch import clear_abandoned
@@ -140,7 +139,7 @@ def run_command(command: Callable[[], int]) -> int:
         message, status = str(error), FAILED
     except KeyboardInterrupt:
         message, status = "interrupted. The same command goes on from here.", FAILED
-    print(f"error: {as_typed(message)}", file=sys.stderr)
+    print(f"error: {message}", file=sys.stderr)
     return status
 
 
@@ -199,7 +198,7 @@ class _Printer(logging.Handler):
     """Prints notes to standard output, and warnings and rejections to standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = as_typed(record.getMessage())
+        message = record.getMessage()
         if record.levelno < logging.WARNING:
             print(message, flush=True)
         else:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import msgspec
 
+from prep.core.advice import as_typed
+
 
 class UsageError(ValueError):
     """Wrong usage or unusable input. Commands print it and exit with status 2.
@@ -60,7 +62,12 @@ class Finding(msgspec.Struct, frozen=True, order=True):
     def __str__(self) -> str:
         subject = f"case {self.case}: " if self.case else ""
         where = f" ({self.file})" if self.file else ""
-        return f"{subject}{self.cause}{where}. {self.remedy}"
+        return f"{subject}{self.cause}{where}. {self.advice}"
+
+    @property
+    def advice(self) -> str:
+        """Returns the remedy, with its commands spelt as this process was started."""
+        return as_typed(self.remedy)
 
     def of_case(self, case: str) -> "Finding":
         """Returns the same finding about that case."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from prep.core.advice import as_typed
 from prep.core.findings import UsageError, first_few
 from prep.core.formats import NEWEST_MANIFEST_VERSION
 from prep.core.grid import Shape
@@ -154,7 +155,7 @@ def read_manifest(storage: Storage, data: str) -> Manifest:
     if not storage.is_file(path):
         raise UsageError(
             f"{data} holds no {MANIFEST_FILE}, so it is not a finished data set. "
-            "Make one with: python -m prep --input SOURCE --output DATA"
+            f"Make one with: {as_typed('voxshard prep')} --input SOURCE --output DATA"
         )
     check_version(storage, path, NEWEST_MANIFEST_VERSION)
     manifest = read_json(storage, path, Manifest)

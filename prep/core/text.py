@@ -32,14 +32,7 @@ def csv_text(rows: Iterable[Sequence[object]]) -> bytes:
 def findings_csv(findings: Iterable[Finding]) -> bytes:
     """Encodes findings as the rows of findings.csv."""
     rows = [
-        (
-            "rejected" if f.rejects else "warning",
-            f.case,
-            f.code,
-            f.cause,
-            as_typed(f.remedy),
-            f.file,
-        )
+        ("rejected" if f.rejects else "warning", f.case, f.code, f.cause, f.advice, f.file)
         for f in findings
     ]
     return csv_text([("severity", "case", "code", "cause", "remedy", "file"), *rows])
@@ -53,7 +46,8 @@ def html_text(package: str, template: str, context: Mapping[str, object]) -> byt
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    return as_typed(environment.get_template(template).render(context, counted=counted)).encode()
+    page = environment.get_template(template).render(context, counted=counted, as_typed=as_typed)
+    return page.encode()
 
 
 def _is_formula(cell: object) -> bool:

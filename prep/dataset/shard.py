@@ -16,6 +16,7 @@ from prep.cohort.cache import CACHE_FOLDER, cached_survey, delete_unused, survey
 from prep.cohort.packing import Member, ShardTask
 from prep.cohort.survey import SurveySettings
 from prep.core import machine
+from prep.core.advice import as_typed
 from prep.core.findings import BadCase, Finding, JobError, UsageError, first_few
 from prep.core.manifest import REBUILD, SHARD_FOLDER, Manifest, Shard, read_manifest
 from prep.core.plan import Plan
@@ -291,7 +292,8 @@ def find_record(storage: Storage, data: str, manifest: Manifest, case_id: str) -
             )
     for rejected in manifest.rejected:
         if rejected.case == case_id:
-            raise UsageError(f"case {case_id} was rejected: {rejected.reason}. {rejected.remedy}")
+            advice = as_typed(rejected.remedy)
+            raise UsageError(f"case {case_id} was rejected: {rejected.reason}. {advice}")
     near = difflib.get_close_matches(case_id, manifest.case_ids) or manifest.case_ids
     raise UsageError(f"{data} has no case {case_id}. It has {first_few(near, 3) or 'none at all'}.")
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from prep.core.advice import as_typed
 from prep.core.findings import Finding, UsageError, counted, first_few
 from prep.core.storage import Storage, absolute
 from prep.io import files
@@ -81,7 +82,7 @@ def _with_table(source: Source, root: Root, sheet: Sheet) -> tuple[Source, list[
         raise UsageError(
             f"no row of {sheet.path} names a case or a patient of SOURCE. Its column "
             f"{sheet.columns[keys[0]]} has {first_few(shown.values(), 3) or 'no rows'}, and the "
-            f"cases are {first_few(ids.values(), 3)}. `python -m prep list` "
+            f"cases are {first_few(ids.values(), 3)}. `{as_typed('voxshard list')}` "
             "shows what each case and patient is called."
         )
     rows = [

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
+from prep.core.advice import as_typed
 from prep.core.findings import Finding, UsageError, first_few
 from prep.core.limits import MAX_LABELS
 from prep.core.manifest import NO_MASK
@@ -142,5 +143,5 @@ def _require_few_labels(description: Description) -> None:
     if count >= MAX_LABELS:
         raise UsageError(
             f"the annotations name {count:,} structures, over the limit of {MAX_LABELS - 1}. "
-            "Choose some with --structures; `python -m prep list` shows them."
+            f"Choose some with --structures; `{as_typed('voxshard list')}` shows them."
         )

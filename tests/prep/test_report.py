@@ -1,3 +1,6 @@
+import sys
+from importlib.machinery import ModuleSpec
+
 import numpy as np
 
 from prep.cohort.choices import CaseSelection
@@ -35,6 +38,18 @@ def test_the_report_works_offline_and_keeps_ids_as_text(tmp_path, page):
     assert "label 1 has 4.2 ml, against 0.12" in odd.inner_text() and odd.locator("img").count()
     assert page.locator(".gallery figcaption").first.inner_text().startswith("../<b>huge</b>")
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [384] * 11
+
+
+def test_advice_is_respelt_and_a_users_own_text_is_not(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", ModuleSpec("prep.__main__", None))
+    lost = {"case": "voxshard run", "image": "gone.nii", "label": "gone.nii"}
+    assert convert([*cohort(tmp_path, 2), lost], tmp_path / "data") == 3
+    for text in (capsys.readouterr().err, (tmp_path / "data/report.html").read_text()):
+        assert "voxshard run" in text and "pipelines.run" not in text
+    assert convert(tmp_path / "my voxshard run", tmp_path / "other") == 2
+    assert "my voxshard run" in capsys.readouterr().err
+    finding = Finding("code", "voxshard list", "Run voxshard list.")
+    assert str(finding) == "voxshard list. Run python -m prep list."
 
 
 def test_the_page_stays_small_at_50000_cases(tmp_path, page):

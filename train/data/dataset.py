@@ -10,6 +10,7 @@ from functools import cache, cached_property
 
 import xxhash
 
+from prep.core.advice import as_typed
 from prep.core.findings import UsageError, counted
 from prep.core.manifest import Manifest, Shard, read_manifest
 from prep.core.plan import PLAN_FILE, Plan, read_plan
@@ -135,7 +136,7 @@ def open_data(path: str) -> Data:
     if manifest.unlabelled and not manifest.shards:
         raise UsageError(
             f"{path} holds no labelled case to train on. To choose the first scans to label, run: "
-            f"voxshard suggest --data {path} --count 5 --output DIR"
+            f"{as_typed('voxshard suggest')} --data {path} --count 5 --output DIR"
         )
     if manifest.plan is None or not manifest.shards:
         raise UsageError(f"{path} holds no case: all were rejected. See its report.html.")

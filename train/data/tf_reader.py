@@ -36,11 +36,10 @@ def parse_case(record: bytes) -> tuple[str, StoredCase]:
     """Has `tf.data` parse one serialised record. Raises `ValueError` if it is not one of ours."""
     with _parsing:
         try:
-            parsed = _parser()([[np.array(record, object)]])
+            case_id, case = _parser()([[np.array(record, object)]])
         except tf.errors.InvalidArgumentError as error:
             raise ValueError(error.message) from None
-    case_id, case = parsed
-    return case_id.numpy().decode(), StoredCase(*map(np.asarray, case))
+    return case_id.numpy().decode(), tf.nest.map_structure(np.asarray, case)
 
 
 @tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)

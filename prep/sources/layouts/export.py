@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from prep.core.advice import as_typed
 from prep.core.findings import Finding, UsageError, counted, first_few
 from prep.io import files
 from prep.io.dicom.index import DicomIndex, DicomSeries
@@ -218,7 +219,7 @@ def _require_matches(series: Sequence[DicomSeries], rules: Sequence[SeriesFilter
                 tag: sorted({scan.header.tag(tag) or "unset" for scan in series}) for tag in tags
             }
             known = "".join(f"{tag} is {first_few(texts)}. " for tag, texts in values.items())
-            raise UsageError(f"--series {rule} fits no series. {known}{SEE_THE_LIST}")
+            raise UsageError(f"--series {rule} fits no series. {known}{as_typed(SEE_THE_LIST)}")
 
 
 def _with_damage(pairings: list[Pairing], index: DicomIndex) -> list[Pairing]:
