@@ -45,7 +45,7 @@ import numpy as np
 from prep.core.process import reuse_freed_memory
 from prep.core.grid import Grid, whole
 from prep.core.resample import linear_weights
-from prep.voxels.preprocess import resample_planes, restore
+from train.predict.planes import resample_planes, restore
 reuse_freed_memory()
 grid, stored = Grid({LARGE}, np.diag([0.8, 0.8, 1.0, 1])), (273, 273, 267)
 random = np.random.default_rng(0)

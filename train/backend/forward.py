@@ -41,13 +41,23 @@ class Forward:
         self._before_head = before_head
         self._blueprint = blueprint_of(config, backend.device.precision(precision))
         self._packing, self.program = _program(backend, self._blueprint, before_head)
-        self._mirroring = Mirroring(ops, config, mirror=mirror, before_head=before_head)
-        voxels = _GPU_BATCH_VOXELS if backend.device.is_gpu else _CPU_BATCH_VOXELS
+        self._set_mirroring(mirror=mirror)
+
+    def _set_mirroring(self, *, mirror: bool) -> None:
+        config = self.config
+        self._mirroring = Mirroring(ops, config, mirror=mirror, before_head=self._before_head)
+        voxels = _GPU_BATCH_VOXELS if self._backend.device.is_gpu else _CPU_BATCH_VOXELS
         room = max(1, voxels // math.prod(config.settings.patch))
         copies = len(self._mirroring.flips)
         # A power of two, like the number of copies, so that all batches have one size.
         self._copies_per_call = min(copies, 2 ** int(math.log2(room)))
         self.most_windows = max(1, room // copies)
+
+    def unmirrored(self) -> "Forward":
+        """Returns the same network, with the weights that it has now and no mirrored copies."""
+        plain = copy.copy(self)
+        plain._set_mirroring(mirror=False)
+        return plain
 
     def load(self, weights: Mapping[str, np.ndarray]) -> None:
         """Puts these weights on the device, in place of any earlier ones."""

@@ -1,11 +1,12 @@
 """Runs trained networks on OpenVINO, which predicts with no TensorFlow, JAX or Keras."""
 
+import copy
 import importlib
 import io
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -13,23 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from prep.cohort.network import total_stride
 from prep.core import machine
 from prep.core.findings import UsageError, counted, first_few
 from prep.core.grid import Shape, as_shape
 from prep.core.machine import import_without
 from train.backend.inference import Mirroring, head_of
-from train.config.covariates import Row, encode, width_of
-from train.config.run_folder import GRAPH_FILE, RunConfig, check_weights
-from train.config.settings import Stretch
-from train.model.wiring import CONDITION, EPSILON, SLOPE, Layers, features
+from train.backend.openvino_graph import build_model
+from train.config.covariates import Row, encode
+from train.config.run_folder import GRAPH_FILE, RunConfig
 
 # Importing this part of OpenVINO sends a usage event to Google Analytics. The runtime itself sends
 # nothing, and does without it.
 _CONVERTER = "openvino.tools.ovc"
-# Between batch × X × Y × Z × C and batch × C × Z × Y × X, either way. Z is often the shortest axis,
-# and convolutions are quickest along a long last one.
-_SWAP = [0, 4, 3, 2, 1]
 
 _DEVICE_VARIABLE = "VOXSHARD_DEVICE"
 _TYPES = {"float32": "f32", "mixed_float16": "f16", "mixed_bfloat16": "bf16"}
@@ -52,81 +48,6 @@ def _converter_on_demand(name: str) -> Any:
     if name != "convert_model":
         raise AttributeError(f"module 'openvino' has no attribute {name!r}")
     return importlib.import_module(_CONVERTER).convert_model
-
-
-def _build_model(
-    config: RunConfig, weights: Mapping[str, np.ndarray], window: Shape, *, before_head: bool
-) -> Any:
-    """Builds the U-Net from OpenVINO's operations, for one window and its covariates, if any."""
-    ops = import_openvino().opset13
-    settings = config.settings
-    image = ops.parameter([1, *window, len(config.plan.channels)], np.float32)
-    row = ops.parameter([1, width_of(config.encoding)], np.float32)
-
-    def weight(name: str, *shape: int) -> np.ndarray:
-        check_weights({name: shape}, weights)
-        return weights[name].astype(np.float32)
-
-    def width(x: Any) -> int:
-        return int(x.get_output_shape(0)[1])
-
-    def by_filter(name: str, x: Any) -> np.ndarray:
-        return weight(name, width(x)).reshape(1, -1, 1, 1, 1)
-
-    def convolve(
-        name: str, x: Any, filters: int, kernel: Sequence[int], stride: Sequence[int]
-    ) -> Any:
-        values = weight(f"{name}/kernel", *kernel, width(x), filters).T.copy()
-        # Keras's "same": of an odd amount of padding, the end gets more.
-        extra = np.maximum(np.subtract(kernel, stride), 0)[::-1]
-        before, after = (extra // 2).tolist(), (extra - extra // 2).tolist()
-        return ops.convolution(x, values, list(stride[::-1]), before, after, [1, 1, 1])
-
-    def expand(name: str, x: Any, filters: int, stride: Sequence[int]) -> Any:
-        values = weight(f"{name}/kernel", *stride, filters, width(x)).T.copy()
-        return ops.convolution_backprop_data(x, ops.constant(values), list(stride[::-1]))
-
-    def activate(name: str, x: Any) -> Any:
-        normal = ops.mvn(x, np.array([2, 3, 4]), True, EPSILON, "inside_sqrt")
-        scaled = ops.multiply(normal, by_filter(f"{name}/scale", x))
-        return ops.prelu(
-            ops.add(scaled, by_filter(f"{name}/offset", x)), np.full(1, SLOPE, np.float32)
-        )
-
-    def condition(name: str, x: Any) -> Any:
-        if not config.encoding:
-            return x
-        sizes = width_of(config.encoding), width(x)
-        gain, shift = (
-            ops.unsqueeze(ops.matmul(row, weight(f"{name}/{key}", *sizes), False, False), [2, 3, 4])
-            for key in ("gain", "shift")
-        )
-        return ops.add(ops.multiply(x, ops.add(gain, np.float32(1))), shift)
-
-    def stretch(x: Any, band: Stretch) -> Any:
-        centred = ops.subtract(ops.gather(x, [band.channel], 1), np.float32(band.centre))
-        return ops.tanh(ops.divide(centred, np.float32(band.width)))
-
-    x = ops.transpose(image, _SWAP)
-    stretched = [stretch(x, band) for band in settings.stretch]
-    x = ops.concat([x, *stretched], 1) if stretched else x
-    padding = (-np.array(window) % total_stride(settings.network))[::-1].tolist()
-    x = ops.pad(x, [0] * 5, [0, 0, *padding], "constant") if any(padding) else x
-    layers = Layers(
-        convolve,
-        expand,
-        activate,
-        condition,
-        add=lambda _, parts: ops.add(*parts),
-        concatenate=lambda _, parts: ops.concat(parts, 1),
-    )
-    x = features(settings.network, layers, x)
-    if not before_head:
-        x = convolve("head", x, len(config.targets.output_names), (1, 1, 1), (1, 1, 1))
-        x = condition(f"head{CONDITION}", ops.add(x, by_filter("head/bias", x)))
-    x = ops.slice(x, [0, 0, 0], list(window[::-1]), [1, 1, 1], [2, 3, 4]) if any(padding) else x
-    inputs = [image, row] if config.encoding else [image]
-    return import_openvino().Model([ops.transpose(x, _SWAP)], inputs)
 
 
 def _read_graph(core: Any, graph: bytes, window: Shape) -> Any:
@@ -209,15 +130,25 @@ class Compiled:
         self._graph = graph
         self._runtime = runtime
         self._precision = runtime.precision(precision)
-        self._mirror = mirror
         self._before_head = before_head
-        self._mirroring = Mirroring(np, config, mirror=mirror, before_head=before_head)
         room = _MOST_WORKING_BYTES // window_bytes(config)
         self._at_once = max(1, min(room, runtime.threads if runtime.device == "CPU" else 2))
-        self.most_windows = max(1, self._at_once // len(self._mirroring.flips))
+        self._set_mirroring(mirror=mirror)
         self._most_queues = max(2, room // self._at_once)
         self._queues: dict[tuple[Shape, int], Any] = {}
         self._in_use = threading.Lock()
+
+    def _set_mirroring(self, *, mirror: bool) -> None:
+        self._mirror = mirror
+        self._mirroring = Mirroring(np, self.config, mirror=mirror, before_head=self._before_head)
+        self.most_windows = max(1, self._at_once // len(self._mirroring.flips))
+
+    def unmirrored(self) -> "Compiled":
+        """Returns the same network with no mirrored copies. The two share what is compiled."""
+        plain = copy.copy(self)
+        vars(plain).pop("in_float32", None)
+        plain._set_mirroring(mirror=False)
+        return plain
 
     def __call__(
         self, windows: np.ndarray, covariates: Row, copies: list[Any] | None = None
@@ -291,8 +222,14 @@ class Compiled:
             if self._graph:
                 model = _read_graph(core, self._graph, window)
             else:
-                before_head = self._before_head
-                model = _build_model(self.config, self._weights, window, before_head=before_head)
+                model = build_model(
+                    import_openvino(),
+                    self.config,
+                    self._weights,
+                    window,
+                    self._precision,
+                    before_head=self._before_head,
+                )
             compiled = core.compile_model(model, device, {k: _text(v) for k, v in options.items()})
             self._queues[window, streams] = [
                 compiled.create_infer_request() for _ in range(streams)

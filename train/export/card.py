@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from prep.core.advice import as_typed
 from prep.core.findings import UsageError, counted, sizes_text
 from prep.core.plan import RAS, Axes, Channel
 from prep.core.storage import Storage, read_json
@@ -213,8 +214,8 @@ def _test_scores(storage: Storage, folder: str | None, ensemble: Ensemble) -> It
     scores = read_json(storage, os.path.join(folder, "metrics.json"), _TestScores)
     if scores.models[:1] != (ensemble.digest,):
         raise UsageError(
-            f"the scores in {folder} are not those of this model. Run voxshard test with it, and "
-            "give that output."
+            f"the scores in {folder} are not those of this model. "
+            f"Run {as_typed('voxshard test')} with it, and give that output."
         )
     if not scores.cases:
         yield "It has no test score, as it was trained on every patient of the test set.\n"

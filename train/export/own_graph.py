@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from prep.core.advice import as_typed
 from prep.core.findings import UsageError
 from prep.outputs import Outputs
 from train.backend.on_openvino import Compiled, find_runtime
@@ -28,7 +29,8 @@ def _require_converter() -> None:
         raise UsageError(f"{need}. {ONNX_EXTRA}.")
     if loaded_backend() == "jax":
         raise UsageError(
-            f"{need}, which only TensorFlow writes. Run voxshard export once it is trained."
+            f"{need}, which only TensorFlow writes. "
+            f"Run {as_typed('voxshard export')} once it is trained."
         )
 
 

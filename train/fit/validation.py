@@ -36,6 +36,7 @@ from train.predict.predictor import Predictor, usual_view
 from train.predict.runtime import predictor_on
 from train.predict.segmentation import NIFTI, Segmentation
 from train.predict.segmenter import Segmenter
+from train.predict.task import NetworkGroup, WindowFunction
 from train.predict.windows import window_count
 from train.score.dice import CaseScores, Scores, confusion_matrix, score_case, summarise, truth_of
 
@@ -315,25 +316,32 @@ def _is_cut_off(truth: np.ndarray, crop: Box, box: Box) -> bool:
 def _case_seconds(shapes: Sequence[Shape], predictor: Predictor) -> list[float]:
     """Estimates the time for scans of those shapes, from that of one batch of windows."""
     (group,) = predictor.groups
-    (network,) = group.networks
-    config = network.config
+    config = group.networks[0].config
     channels, classes = len(config.plan.channels), len(config.plan.labels)
 
     @cache
-    def batch_seconds(size: int, window: Shape) -> float:
+    def batch_seconds(network: WindowFunction, size: int, window: Shape) -> float:
         windows = np.zeros((size, *window, channels), np.float16)
         # One number is fetched. On a GPU, the rest stays there.
         return seconds_of(lambda: float(network(windows, {}, [])[0, 0, 0, 0, 0]))
 
-    def view_seconds(view: Shape) -> float:
-        _, window, size, _ = group.fitted(view)
-        return batch_seconds(size, window) * math.ceil(window_count(view, window) / size)
+    def view_seconds(group: NetworkGroup, view: Shape) -> float:
+        _, window, size, (network,), overlap = group.fitted(view)
+        batches = math.ceil(window_count(view, window, overlap) / size)
+        return batches * batch_seconds(network, size, window)
 
     def seconds(stored: Shape) -> float:
         shown = usual_view(config, stored)
-        views = [shown, *(coarse.scale.shape(stored) for coarse in predictor.coarse_groups)]
+        views = [
+            (group, shown),
+            *((one, one.scale.shape(stored)) for one in predictor.coarse_groups),
+        ]
         share = math.prod(shown) / math.prod(config.scale.shape(stored))
         values = math.prod(stored) * (channels + max(1, share * classes))
-        return sum(map(view_seconds, views)) + _SECONDS_PER_CASE + _SECONDS_PER_VALUE * values
+        return (
+            sum(itertools.starmap(view_seconds, views))
+            + _SECONDS_PER_CASE
+            + _SECONDS_PER_VALUE * values
+        )
 
     return list(map(seconds, shapes))

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from prep.core.advice import as_typed
 from prep.core.findings import Finding, UsageError, first_few
 from prep.core.plan import Axes, Plan, StrictStruct
 from prep.core.storage import Path, Storage, check_version, read_json
@@ -124,7 +125,7 @@ def model_name(model: str) -> str:
 def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = True) -> Ensemble:
     """Reads the models' settings and weights. Raises `UsageError` if they cannot be combined."""
     if not models:
-        raise UsageError("no model is given. Name the output of python -m train.")
+        raise UsageError(as_typed("no model is given. Name the output of voxshard train."))
     runs: list[str] = []
     single_runs = []
     rules = []

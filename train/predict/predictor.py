@@ -25,6 +25,8 @@ from train.predict.windows import window_count
 _WHOLE_SCAN = np.array([[0.0] * 3, [1.0] * 3])
 # A region that has had to grow so often gives way to the whole scan.
 _MOST_ROUNDS = 4
+# Of the windows of a coarse view that looks only for organs.
+_OVERLAP_TO_FIND = 0.25
 
 
 class Prediction(NamedTuple):
@@ -54,9 +56,6 @@ class Predictor:
         configs = [network.config for network in networks]
         self.targets = configs[0].targets
         self.groups = _grouped(networks)
-        self.coarse_groups: list[NetworkGroup] = []
-        if not whole_scan and all(config.looks_coarsely_first for config in configs):
-            self.coarse_groups = _grouped(networks, coarse=True)
         self._channels = configs[0].plan.channels
         # An ensemble's runs share one image, so all must know its levels.
         levels = [config.surveyed.levels if config.surveyed else () for config in configs]
@@ -66,6 +65,15 @@ class Predictor:
         # With no clean-up at all, every piece is followed.
         organs = surveyed.organs if cleaned and surveyed else ()
         self._is_one_piece = np.isin(self.targets.values, [*cleaned, *organs])
+        self.coarse_groups: list[NetworkGroup] = []
+        if whole_scan or not all(config.looks_coarsely_first for config in configs):
+            return
+        # An organ need only be found, as its region grows to hold it. A lesion is easily missed.
+        if self._is_one_piece[1:].all():
+            groups = _grouped([network.unmirrored() for network in networks], coarse=True)
+            self.coarse_groups = [group._replace(overlap=_OVERLAP_TO_FIND) for group in groups]
+        else:
+            self.coarse_groups = _grouped(networks, coarse=True)
 
     def predict(
         self,

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from prep.cohort.axes import direction_of
+from prep.core.advice import as_typed
 from prep.core.findings import Finding, counted, first_few
 from prep.core.grid import Grid
 from prep.core.plan import Axes, Label, Plan
@@ -106,7 +107,8 @@ def batch_warning(reviews: Sequence[Review], configs: Sequence[RunConfig]) -> st
         f"These scans are unlike those that the model learnt from: {doubted:,} of "
         f"{len(expected):,} are unlike them or unsure, and the mean expected Dice is "
         f"{np.mean(expected):.2f}{usual}. If they are the right scans, correct five to ten of the "
-        "masks, add those cases to the training data, and fine-tune with voxshard train --init."
+        "masks, add those cases to the training data, and fine-tune with "
+        f"{as_typed('voxshard train')} --init."
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prep.core.advice import as_typed
 from prep.core.findings import UsageError, counted
 from train.backend.cards import find_cards, warn_of_unusable_card
 from train.backend.interface import Backend
@@ -71,7 +72,7 @@ def load_predictor(ensemble: Ensemble, options: RunOptions) -> Predictor:
     if lacking := ensemble.without_graph:
         raise UsageError(
             f"{lacking[0]} has a network of your own and no {GRAPH_FILE}, so OpenVINO cannot run "
-            "it. Run voxshard export on the training's output, and give that export."
+            + as_typed("it. Run voxshard export on the training's output, and give that export.")
         )
     runtime = find_runtime(options.threads)
     variant = {"mirror": options.mirror, "before_head": head_comes_last(configs)}

@@ -10,18 +10,18 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from scipy import special
 
 from prep.core import machine
 from prep.core.findings import BadCase
 from prep.core.grid import Box, Grid, Shape
 from prep.core.resample import Scale
 from prep.core.threads import map_in_background
-from prep.voxels.preprocess import Restored, resample_planes, restore
 from train.config.covariates import Row
 from train.config.run_folder import RunConfig
+from train.predict.planes import Plane, Restored, resample_planes, restore
 from train.predict.uncertainty import Uncertainty
 from train.predict.windows import (
+    OVERLAP,
     PlacedWindow,
     air_test,
     background_answer,
@@ -50,6 +50,9 @@ class WindowFunction(Protocol):
     def head(self, covariates: Row) -> tuple[np.ndarray, np.ndarray]:
         """Returns the matrix and the bias that turn features into logits."""
 
+    def unmirrored(self) -> "WindowFunction":
+        """Returns the same network with no mirrored copies."""
+
     @property
     def in_float32(self) -> "WindowFunction | None":
         """Gives the same network at full precision, or None if it has that already."""
@@ -62,6 +65,7 @@ class NetworkGroup(NamedTuple):
     patch: Shape
     windows_per_batch: int
     networks: Sequence[WindowFunction]
+    overlap: float = OVERLAP
 
     def fitted(self, shape: Sequence[int]) -> "NetworkGroup":
         """Returns the group with one larger window for that shape, if all its networks take it."""
@@ -117,19 +121,20 @@ class PredictionTask:
         )
         require_room(layer_voxels * self._channels, probabilities * math.prod(grid.shape))
         by_view = [self._planes(view, axis) for view in self.views]
-        planes = map(self._noted, map(self._joined, zip(*by_view, strict=True)))
+        planes = map(self._noted, map(self._merged, zip(*by_view, strict=True)))
         return restore(planes, axis, grid, box, self._scores_of, probabilities)
 
     def _scores_of(self, values: np.ndarray) -> np.ndarray:
-        """Turns voxels × channels into voxels × classes."""
+        """Turns … × channels into … × classes."""
         if self.side_by_side:
             values = values @ self._kernel
             values += sum(self._biases)
         count = len(self._biases)
         return self._targets.class_scores(values / count if count > 1 else values)
 
-    def _planes(self, view: View, axis: int) -> Iterator[np.ndarray]:
-        blended = slide(view.image, view.group.patch, axis, partial(self._answers, view, axis))
+    def _planes(self, view: View, axis: int) -> Iterator[Plane]:
+        answers = partial(self._answers, view, axis)
+        blended = slide(view.image, view.group.patch, axis, answers, view.group.overlap)
         return resample_planes(blended, view.weights, axis)
 
     def _answers(
@@ -137,7 +142,7 @@ class PredictionTask:
     ) -> Iterator[np.ndarray]:
         """Yields an answer for each window. The networks are not asked about those of air."""
         group, for_air = view.group, self._for_air
-        placed = placed_windows(view.image.shape[:3], group.patch, axis)
+        placed = placed_windows(view.image.shape[:3], group.patch, axis, group.overlap)
         is_air = air_test(group.networks[0].config.plan, view.image)
         needed = [for_air is None or not is_air(view.image[window.box]) for window in placed]
         answers = self._ask(
@@ -163,6 +168,12 @@ class PredictionTask:
             self._compare(group, copies, list(itertools.islice(placed, size)))
             yield from answers
 
+    def _merged(self, planes: Sequence[Plane]) -> Plane:
+        """Joins the views' planes, which have only the scan's grid in common."""
+        if len(planes) == 1:
+            return planes[0]
+        return Plane.on_grid(self._joined([plane.resampled() for plane in planes]))
+
     def _joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         if len(parts) == 1:
             return parts[0]
@@ -176,20 +187,19 @@ class PredictionTask:
             return
         votes = []
         for network, samples in zip(group.networks, copies, strict=True):
-            values = np.stack([np.asarray(sample) for sample in samples], axis=1)
-            if self.side_by_side:
-                kernel, bias = network.head(self.covariates)
-                values = values @ kernel + bias
-            votes.append(network.config.targets.class_scores(values).argmax(axis=-1))
-        for classes, window in zip(np.concatenate(votes, axis=1), windows, strict=False):
+            kernel, bias = network.head(self.covariates)
+            for sample in map(np.asarray, samples):
+                logits = sample @ kernel + bias if self.side_by_side else sample
+                votes.append(network.config.targets.class_scores(logits).argmax(axis=-1))
+        for classes, window in zip(np.stack(votes, axis=1), windows, strict=False):
             self.uncertainty.add_copies(classes, window.weights)
 
-    def _noted(self, plane: np.ndarray) -> np.ndarray:
+    def _noted(self, plane: Plane) -> Plane:
         """Notes the probabilities of a sample of the plane's voxels, and returns the plane."""
         if self.uncertainty:
-            step = math.ceil((plane.shape[0] * plane.shape[1] / _SAMPLED_PER_PLANE) ** 0.5)
-            scores = self._scores_of(plane[::step, ::step].reshape(-1, plane.shape[2]))
-            self.uncertainty.add_probabilities(special.softmax(scores, axis=1))
+            step = math.ceil((plane.voxels / _SAMPLED_PER_PLANE) ** 0.5)
+            scores = self._scores_of(plane.resampled(step))
+            self.uncertainty.add_scores(scores.reshape(-1, scores.shape[2]))
         return plane
 
 

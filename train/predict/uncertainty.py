@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import special
 
 from train.backend.inference import lattice
 
 # A class that the network leans to in less than this many sampled voxels has no say.
 _LEAST_VOXELS = 2.0
+# A network's floor of probability, summed over a large scan, would outweigh a small structure.
+_FLOOR = 0.01
 
 
 class Uncertainty:
@@ -19,14 +22,19 @@ class Uncertainty:
         # The voxels that a copy gives to each class, and those on which another copy agrees.
         self._votes, self._pairs = np.zeros((2, classes))
 
+    def add_scores(self, scores: np.ndarray) -> None:
+        """Adds logits of the shape voxels × classes, but for those that are surely background."""
+        by_class = scores.T.copy()  # NumPy is slow along a short last axis.
+        counts = by_class[1:].max(axis=0) - by_class[0] > np.log(_FLOOR)
+        self.add_probabilities(special.softmax(by_class.compress(counts, axis=1), axis=0).T)
+
     def add_probabilities(self, probabilities: np.ndarray) -> None:
         """Adds probabilities of the shape voxels × classes."""
         classes = len(self._chosen)
         best = probabilities.argmax(axis=1)
         self._chosen += np.bincount(best, minlength=classes)
         self._backed += np.bincount(best, probabilities.max(axis=1), classes)
-        # A network's floor, summed over a large scan, would outweigh a small structure.
-        self._expected += probabilities.sum(axis=0, where=probabilities > 0.01)
+        self._expected += (probabilities * (probabilities > _FLOOR)).sum(axis=0)
 
     def add_copies(self, copies: np.ndarray, weights: Sequence[np.ndarray]) -> None:
         """Adds each copy's classes on a window's lattice, given that window's weights by axis."""

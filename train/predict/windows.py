@@ -1,8 +1,7 @@
-"""Sliding windows that overlap by half, blended with Gaussian weights, and windows of air."""
+"""Sliding windows that overlap, blended with Gaussian weights, and windows of air."""
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -15,12 +14,16 @@ from prep.core.plan import Channel, Plan
 from train.config.run_folder import RunConfig
 from train.data.sampler import even_padding
 
+# The least share of a window that the next one covers.
+OVERLAP = 0.5
 # Lung is darker, but any window in it also holds vessels.
 _AIR_HOUNSFIELD = -800
 # Of resampling and float16, in standard deviations.
 _ROUNDING = 0.01
 # By how much background's score is to lead in a window of air, and by how much at least.
 _LEAD, _LEAST_LEAD = 12.0, 6.0
+# A window's place on one axis, and its weights along that.
+_Span = tuple[slice, np.ndarray]
 
 
 class PlacedWindow(NamedTuple):
@@ -35,6 +38,7 @@ def slide(
     patch: Shape,
     axis: int,
     answer: Callable[[Iterable[np.ndarray]], Iterable[np.ndarray]],
+    overlap: float = OVERLAP,
 ) -> Iterator[np.ndarray]:
     """Yields the blended answers to the image's windows, plane by plane along `axis`.
 
@@ -45,26 +49,44 @@ def slide(
     along, *inner = (slice(padding[a, 0], padding[a, 0] + image.shape[a]) for a in order)
     if padding.any():
         image = np.pad(image, [*padding, (0, 0)])
-    windows = list(itertools.product(*(_spans(image.shape[a], patch[a]) for a in order)))
-    answers = answer(image[tuple(spans[order.index(a)][0] for a in range(3))] for spans in windows)
+    lines = [_spans(image.shape[a], patch[a], overlap) for a in order]
+    windows = [[spans[order.index(a)] for a in range(3)] for spans in itertools.product(*lines)]
+    answers = answer(image[tuple(place for place, _ in spans)] for spans in windows)
+    # The layer is held as slabs between the windows' faces, so each window covers whole slabs.
+    faces = sorted({face for place, _ in lines[0] for face in (place.start, place.stop)})
+    ends = dict(itertools.pairwise(faces))
 
     def blended() -> Iterator[np.ndarray]:
-        held: deque[np.ndarray] = deque()
-        done = 0
+        slabs: dict[int, np.ndarray] = {}
         for spans, values in zip(windows, answers, strict=True):
-            (layer, depths), (rows, down), (columns, across) = spans
-            for _ in range(layer.start - done):
-                yield held.popleft()
-            done = layer.start
-            shape = (image.shape[order[1]], image.shape[order[2]], values.shape[3])
-            held.extend([np.zeros(shape, np.float32) for _ in range(len(depths) - len(held))])
-            weight = np.repeat(np.outer(down, across)[..., None], shape[2], axis=2)
-            for plane, part, depth in zip(held, np.moveaxis(values, axis, 0), depths, strict=True):
-                plane[rows, columns] += part * weight * depth
-        while held:
-            yield held.popleft()
+            layer = spans[axis][0]
+            for start in [start for start in slabs if start < layer.start]:
+                yield from np.moveaxis(slabs.pop(start), axis, 0)
+            for start in faces[faces.index(layer.start) : faces.index(layer.stop)]:
+                if start not in slabs:
+                    shape = [ends[start] - start if a == axis else image.shape[a] for a in range(3)]
+                    slabs[start] = np.zeros((*shape, values.shape[3]), np.float32)
+                part = slice(start - layer.start, ends[start] - layer.start)
+                _add_weighted(slabs[start], values, spans, axis, part)
+        for slab in slabs.values():
+            yield from np.moveaxis(slab, axis, 0)
 
     return (plane[tuple(inner)] for plane in itertools.islice(blended(), along.start, along.stop))
+
+
+def _add_weighted(
+    slab: np.ndarray, values: np.ndarray, spans: Sequence[_Span], axis: int, part: slice
+) -> None:
+    """Adds a window's answer to a slab, which holds `part` of the window along `axis`."""
+    cut = tuple(part if a == axis else slice(None) for a in range(3))
+    box = tuple(slice(None) if a == axis else place for a, (place, _) in enumerate(spans))
+    x, y, z = (weights[side] for (_, weights), side in zip(spans, cut, strict=True))
+    # In the order of the memory whatever the axis, and by planes, which stay in the cache.
+    weight = np.repeat(np.outer(y, z)[..., None], values.shape[3], axis=2)
+    for total, plane, share in zip(slab[box], values[cut], x, strict=True):
+        weighted = plane * weight
+        weighted *= share
+        total += weighted
 
 
 def sliding_axis(shape: Sequence[int], patch: Shape) -> int:
@@ -72,7 +94,9 @@ def sliding_axis(shape: Sequence[int], patch: Shape) -> int:
     return int(np.argmin(np.divide(patch, shape)))
 
 
-def placed_windows(shape: Sequence[int], patch: Shape, axis: int) -> list[PlacedWindow]:
+def placed_windows(
+    shape: Sequence[int], patch: Shape, axis: int, overlap: float
+) -> list[PlacedWindow]:
     """Lists a scan's windows in the order in which `slide` asks for them."""
     lines = []
     for size, width, (before, after) in zip(shape, patch, even_padding(shape, patch), strict=True):
@@ -80,7 +104,7 @@ def placed_windows(shape: Sequence[int], patch: Shape, axis: int) -> list[Placed
         lines.append(
             [
                 (slice(max(0, place.start - before), place.stop - before), weight * inside[place])
-                for place, weight in _spans(len(inside), width)
+                for place, weight in _spans(len(inside), width, overlap)
             ]
         )
     order = _axis_first(axis)
@@ -90,9 +114,9 @@ def placed_windows(shape: Sequence[int], patch: Shape, axis: int) -> list[Placed
     ]
 
 
-def window_count(shape: Sequence[int], patch: Shape) -> int:
+def window_count(shape: Sequence[int], patch: Shape, overlap: float = OVERLAP) -> int:
     """Counts the windows that cover a scan of that shape."""
-    return math.prod(len(_starts(size, width)) for size, width in zip(shape, patch, strict=True))
+    return math.prod(len(_starts(*sizes, overlap)) for sizes in zip(shape, patch, strict=True))
 
 
 def window_for(shape: Sequence[int], config: RunConfig) -> Shape:
@@ -161,9 +185,9 @@ def _axis_first(axis: int) -> list[int]:
     return [axis, *(other for other in range(3) if other != axis)]
 
 
-def _spans(size: int, width: int) -> list[tuple[slice, np.ndarray]]:
+def _spans(size: int, width: int, overlap: float) -> list[_Span]:
     """Lists the windows' places on one axis, with weights that sum to 1 over the windows."""
-    places = [slice(start, start + width) for start in _starts(size, width)]
+    places = [slice(start, start + width) for start in _starts(size, width, overlap)]
     # The network is surest in a window's middle. σ is an eighth of the patch.
     weight = np.exp(-0.5 * ((np.arange(width) - (width - 1) / 2) / (width / 8)) ** 2)
     total = np.zeros(size)
@@ -172,8 +196,8 @@ def _spans(size: int, width: int) -> list[tuple[slice, np.ndarray]]:
     return [(place, (weight / total[place]).astype(np.float32)) for place in places]
 
 
-def _starts(size: int, width: int) -> list[int]:
+def _starts(size: int, width: int, overlap: float) -> list[int]:
     """Spreads windows evenly, with the first and the last flush with the volume's faces."""
     slack = max(0, size - width)
-    count = min(slack, math.ceil(slack / (width / 2))) + 1
+    count = min(slack, math.ceil(slack / (width * (1 - overlap)))) + 1
     return np.rint(np.linspace(0, slack, count)).astype(int).tolist()

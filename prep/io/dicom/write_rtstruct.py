@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import contourpy
@@ -60,8 +61,9 @@ def rtstruct(segments: Segments) -> bytes:
     with muted:
         result.update(_structure_set(segments, dict(enumerate(names, 1)), headers))
         classes = segments.on_source_slices
+        slices = [(frame, _on_slice(headers[frame.path], frame)) for frame in segments.scan.frames]
         for number, box in class_boxes(classes):
-            contours = _contours(classes[box] == number, box, segments.scan.frames, headers)
+            contours = _contours(classes[box] == number, box, slices)
             result.ROIContourSequence[number - 1].ContourSequence = list(contours)
         mark_as_draft(result)
     content = io.BytesIO()
@@ -75,23 +77,37 @@ def outlines(inside: np.ndarray) -> Iterator[np.ndarray]:
 
     That is the standard's keyhole form. Some programs fill a hole that has an outline of its own.
     """
-    islands, _ = ndimage.label(inside)
-    is_small = inside & (np.bincount(islands.ravel()) < _SMALL_VOXELS)[islands]
-    x, y = (np.arange(-1, size + 1) for size in inside.shape)
-    yield from _traced(np.pad(inside & ~is_small, 1), x, y)
-    if is_small.any():
-        x, y = (np.add.outer(line, [-_EDGE, _EDGE]).ravel() for line in (x, y))
-        yield from _traced(np.pad(is_small, 1).repeat(2, axis=0).repeat(2, axis=1), x, y)
+    rows, columns = (np.flatnonzero(inside.any(axis=axis)) for axis in (1, 0))
+    if not rows.size:
+        return
+    islands, _ = ndimage.label(inside[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1])
+    # Each in its own box, as one stray speck would make a common box as large as the slice.
+    for number, (down, across) in enumerate(ndimage.find_objects(islands), 1):
+        island = islands[down, across] == number
+        if np.count_nonzero(island) < _SMALL_VOXELS:
+            outline = _small_outline(island.tobytes(), island.shape)
+        else:
+            outline = _traced(island, [0.0])
+        yield np.add(outline, (rows[0] + down.start, columns[0] + across.start))
 
 
-def _traced(inside: np.ndarray, x: np.ndarray, y: np.ndarray) -> Iterator[np.ndarray]:
-    generator = contourpy.contour_generator(x, y, inside.T, fill_type="OuterOffset")
-    for points, offsets in zip(*generator.filled(_LEVEL, 2), strict=True):
-        rings = np.split(np.asarray(points).round(6), np.asarray(offsets)[1:-1])
-        outline, *holes = (ring[:-1] for ring in rings)
-        for hole in sorted(holes, key=lambda ring: ring[:, 0].min()):
-            outline = _with_hole(outline, hole)
-        yield _without_straight_runs(outline)
+@lru_cache(1024)
+def _small_outline(voxels: bytes, shape: tuple[int, int]) -> np.ndarray:
+    """Traces a small island along its voxels' edges. Specks come in few shapes, and in numbers."""
+    return _traced(np.frombuffer(voxels, bool).reshape(shape), [-_EDGE, _EDGE])
+
+
+def _traced(island: np.ndarray, places: Sequence[float]) -> np.ndarray:
+    """Traces one island, with each voxel's value at those places about its centre on both axes."""
+    x, y = (np.add.outer(np.arange(-1, size + 1), places).ravel() for size in island.shape)
+    values = np.pad(island, 1).repeat(len(places), axis=0).repeat(len(places), axis=1)
+    generator = contourpy.contour_generator(x, y, values.T, fill_type="OuterOffset")
+    (points,), (offsets,) = generator.filled(_LEVEL, 2)
+    rings = np.split(np.asarray(points).round(6), np.asarray(offsets)[1:-1])
+    outline, *holes = (ring[:-1] for ring in rings)
+    for hole in sorted(holes, key=lambda ring: ring[:, 0].min()):
+        outline = _with_hole(outline, hole)
+    return _without_straight_runs(outline)
 
 
 def _with_hole(outline: np.ndarray, hole: np.ndarray) -> np.ndarray:
@@ -177,20 +193,23 @@ def _observation(number: int, coding: Coding) -> Dataset:
     return item
 
 
+def _on_slice(header: Any, frame: Frame) -> Dataset:
+    """Makes the tags that all contours of a slice share."""
+    images = [_reference(header, frame)]
+    return _item(ContourImageSequence=images, ContourGeometricType="CLOSED_PLANAR")
+
+
 def _contours(
-    inside: np.ndarray, box: Box, frames: Sequence[Frame], headers: Mapping[str, Any]
+    inside: np.ndarray, box: Box, slices: Sequence[tuple[Frame, Dataset]]
 ) -> Iterator[Dataset]:
-    """Yields the contours of a structure whose voxels `inside` cover `box` of the frames."""
+    """Yields the contours of a structure whose voxels `inside` cover `box` of the slices."""
     x, y, z = box
-    for index, frame in enumerate(frames[z]):
+    for index, (frame, shared) in enumerate(slices[z]):
         for outline in outlines(inside[:, :, index]):
             # From the slice's own position, which its tags may round otherwise than the grid.
             points = frame.position + np.add(outline, (x.start, y.start)) @ frame.steps.T
-            contour = _item(
-                ContourImageSequence=[_reference(headers[frame.path], frame)],
-                ContourGeometricType="CLOSED_PLANAR",
-                NumberOfContourPoints=len(points),
-            )
+            contour = Dataset(dict(shared.items()))
+            contour.NumberOfContourPoints = len(points)
             # As bytes, for pydicom would make an object of each number. The file names no types.
             text = "\\".join(map(str, (points.round(4) + 0.0).ravel().tolist())).encode()
             contour.add(DataElement("ContourData", "OB", text + b" " * (len(text) % 2)))
