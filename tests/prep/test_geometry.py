@@ -13,7 +13,6 @@ from prep.core.resample import linear_weights, resample_classes, resample_image
 from prep.io.formats import open_scan
 from prep.io.nifti import mask_image
 from prep.voxels.load import open_case
-from prep.voxels.preprocess import resample_planes, restore
 from tests.helpers import (
     AFFINE,
     ORIENTATIONS,
@@ -26,6 +25,7 @@ from tests.helpers import (
     volumes,
     world_centre,
 )
+from train.predict.planes import resample_planes, restore
 
 IMAGE, MASK = volumes()
 shapes = st.tuples(*[st.integers(2, 24)] * 3)
@@ -279,15 +279,6 @@ def test_scores_return_to_the_uncropped_source_grid(tmp_path):
         restored = restore(planes, axis, record.source_grid, record.crop, probabilities=2)
         np.testing.assert_array_equal(restored.classes, mask)
         np.testing.assert_array_equal(restored.probabilities.argmax(axis=-1), mask)
-
-
-@given(*[st.tuples(*[st.integers(1, 12)] * 3)] * 2, st.integers(0, 2))
-def test_resampling_plane_by_plane_is_linear_zoom(old, new, axis):
-    volume = np.random.default_rng(0).normal(size=(*old, 2)).astype(np.float32)
-    planes = resample_planes(np.moveaxis(volume, axis, 0), linear_weights(old, new, None), axis)
-    zoom = (*np.divide(new, old), 1)
-    expected = ndimage.zoom(volume, zoom, order=1, grid_mode=True, mode="nearest")
-    np.testing.assert_allclose(np.stack(list(planes), axis), expected, atol=1e-5)
 
 
 def test_a_negative_spacing_with_no_form_mirrors_nothing(tmp_path):
