@@ -184,7 +184,7 @@ def loop(options):
         while sample := client.next_sample(next(iter(info["strategies"])), {}):
             id = sample["id"]
             scan = site("GET", "/datastore/image", params={"image": id}).content
-            assert scan == (studies / sample["name"]).read_bytes()
+            assert scan == (studies / f"{id}.nii.gz").read_bytes()
             draft, _ = client.infer("segmentation", id, dict(SLICER))
             truth = sitk.ReadImage(truths[id], sitk.sitkUInt8)
             overlap = sitk.LabelOverlapMeasuresImageFilter()
@@ -291,6 +291,8 @@ def main():
         again = [sys.executable, "-m", "benchmarks.serve", *sys.argv[1:]]
         script = 'ip link set lo up && exec "$@"'
         os.execvp("unshare", ["unshare", "-rn", "sh", "-c", script, "-", *again])
+    # pynetdicom installs programs with the names of DCMTK's.
+    os.environ["PATH"] = os.pathsep.join([os.defpath, os.environ["PATH"]])
     os.environ["TCP_NODELAY"] = "1"  # DCMTK else waits 40 ms for each instance.
     options.work.mkdir(parents=True, exist_ok=True)
     for name in options.trials or trials:

@@ -53,14 +53,14 @@ class ModelProcess:
         self._kill()
 
     def _start(self) -> None:
-        if self._is_closed:
-            raise JobError("the server is stopping. Try again later.")
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._child = context.Process(target=_answer_calls, args=(theirs,))
         with theirs:
             self._child.start()
         try:
+            if self._is_closed:  # Only here can no other thread's `close` be missed.
+                raise JobError("the server is stopping. Try again later.")
             self._ask((self.ensemble, self.running))
         except BaseException:
             self.is_usable = False

@@ -176,7 +176,7 @@ class Node:
             result = dcmread(self.spool.folder_of(series) / RESULT_FILE)
             identity = str(result.SOPInstanceUID)
         except Exception:  # Someone has deleted or damaged it.
-            self.spool.update(series, stage=Stage.RECEIVED)
+            self.spool.update(series, stage=Stage.RECEIVED, tries=0)
             return
         deliveries = series.deliveries if identity == series.result else 0
         note = series.note.partition("The destination ")[0].strip()

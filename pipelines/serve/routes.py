@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import time
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 import msgspec
@@ -45,7 +45,10 @@ def add_routes(
     def health() -> Any:
         if not model.is_usable:
             abort(503, "The model cannot be loaded. See the log.")
-        return {"status": "ready"}
+        stages = (
+            Counter(series.stage.name.lower() for series in node.spool.listing()) if node else {}
+        )
+        return {"status": "ready", "series": stages}
 
     @app.get("/")
     def page() -> Any:
@@ -138,10 +141,13 @@ def labelling_routes(loop: LabellingLoop, model: ModelProcess, *, has_token: boo
             return {}
         id, reason = pick
         ending = files.suffix(_found(studies.find(id)))
-        name = id + (ending if ending in WHOLE_FILES else ".nii.gz")
+        # Slicer would open any file of that name from its cache, though it were another project's.
+        name = secrets.token_hex(8) + (ending if ending in WHOLE_FILES else ".nii.gz")
+        sample = {"id": id, "name": name, "PatientID": id, "reason": reason}
         if has_token:
-            tickets.append(id := f"{id}~{secrets.token_hex(16)}")
-        return {"id": id, "name": name, "reason": reason}
+            sample["id"] += f"~{secrets.token_hex(16)}"
+            tickets.append(sample["id"])
+        return sample
 
     @routes.get("/datastore/")
     def listing() -> Any:

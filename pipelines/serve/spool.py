@@ -1,6 +1,6 @@
 """Keeps received series on disk until their results are delivered, whenever the server is killed.
 
-    records/CODE.json                        what became of a series; it outlasts the scans
+    spool-records/CODE.json                  what became of a series; it outlasts the scans
     series/CODE/CHANNEL/PLACE-INSTANCE.dcm   the instances, as they came
     series/CODE/result.dcm                   what is sent, however often that takes
 
@@ -33,7 +33,8 @@ RESULT_FILE = "result.dcm"
 _MOST_RECENT = 50
 # Kept free, or a twentieth of a smaller disk, so that results can be written and scans deleted.
 _RESERVE_BYTES = 500_000_000
-_FOLDERS = ("records", "series", "incoming")
+# This folder also tells a spool from a folder of the user's.
+_RECORDS = "spool-records"
 
 
 class Stage(StrEnum):
@@ -41,7 +42,7 @@ class Stage(StrEnum):
 
     RECEIVED = "received"
     WAITING = "waiting for more slices"
-    READY = "waiting for the destination"
+    READY = "to be sent"
     FAILED = "failed"
     DELIVERED = "delivered"
     PASSED_OVER = "passed over"
@@ -96,9 +97,9 @@ class Spool:
         self._held: dict[str, SpooledSeries] = {}
         self._recent: dict[str, SpooledSeries] = {}
         shutil.rmtree(folder / "incoming", ignore_errors=True)
-        for name in _FOLDERS:
+        for name in (_RECORDS, "series", "incoming"):
             (folder / name).mkdir(exist_ok=True)
-        records = sorted((folder / "records").glob("*.json"), key=os.path.getmtime)
+        records = sorted((folder / _RECORDS).glob("*.json"), key=os.path.getmtime)
         for path in records[-_MOST_RECENT:]:
             if (series := self._read(path.stem, "")).stage in _ENDED:
                 self._keep(series)
@@ -121,7 +122,9 @@ class Spool:
         """Notes that a series lacks a slice, which at either end would leave no gap."""
         with self._lock, suppress(OSError):
             series = self._reopen(instance)
-            self._save(replace(series, refused=series.refused | {instance.place}))
+            series = replace(series, refused=series.refused | {instance.place})
+            self._keep(series)  # The disk may have no room even for the record.
+            self._save(series)
 
     def pass_over(self, instance: Instance, why: str) -> None:
         """Lists an instance that is not stored, once for its series."""
@@ -202,14 +205,14 @@ class Spool:
     def _read(self, code: str, title: str) -> SpooledSeries:
         """Reads a record. Without a sound one, a series is taken as new."""
         try:
-            return read_json(Storage(), str(self.folder / f"records/{code}.json"), SpooledSeries)
+            return read_json(Storage(), str(self.folder / _RECORDS / f"{code}.json"), SpooledSeries)
         except UsageError:
             return SpooledSeries(code, title, is_open=True)
 
     def _save(self, series: SpooledSeries) -> None:
         with self._staged(msgspec.json.encode(series)) as staged:
-            os.replace(staged, self.folder / f"records/{series.code}.json")
-        _sync(self.folder / "records")
+            os.replace(staged, self.folder / _RECORDS / f"{series.code}.json")
+        _sync(self.folder / _RECORDS)
         self._keep(series)
 
     def _keep(self, series: SpooledSeries) -> None:
@@ -241,7 +244,7 @@ class Spool:
 def open_spool(folder: str, quiet_seconds: float) -> Iterator[Spool]:
     """Makes or opens a spool that only this user can read, and keeps other servers out of it."""
     names = set(os.listdir(folder) if os.path.isdir(folder) else ()) - {".lock", "lost+found"}
-    if names and "records" not in names:
+    if names and _RECORDS not in names:
         raise UsageError(f"{folder} holds other files, and is no spool. Give --spool a new folder.")
     with exclusive(folder):
         os.chmod(folder, 0o700)

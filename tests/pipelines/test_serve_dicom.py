@@ -100,7 +100,7 @@ def test_mixed_series_over_several_associations_give_the_results_of_predict(
         assert "Made from 8 slices" in result.StructureSetDescription
         assert is_own_draft(result, None, "")
     page = site("GET", "/").text
-    records = "".join(path.read_text() for path in (site.spool / "records").iterdir())
+    records = "".join(path.read_text() for path in (site.spool / "spool-records").iterdir())
     assert not [word for word in (*IDENTITY, first[0].SeriesInstanceUID) if word in page + records]
 
 
@@ -125,6 +125,7 @@ def test_a_gap_fails_until_its_slice_comes(site, tmp_path):
     series = slices(tmp_path, 4)
     site.send(series[:3] + series[4:])
     site.shows("A slice is missing")
+    assert site("GET", "/health").json()["series"]["failed"] == 1
     assert not site.archive.of(series) and len(list(folder_of(site, series).glob("0/*"))) == 7
     site.send(series[3:4])
     assert "8 slices" in delivered(site, series).StructureSetDescription
@@ -154,6 +155,7 @@ def test_slices_after_a_result_are_never_segmented_alone(site, tmp_path):
     assert whole.SOPInstanceUID != early.SOPInstanceUID
 
 
+@pytest.mark.slow
 def test_a_series_sent_again_gives_the_same_uids_and_no_endless_echo(site, tmp_path, monkeypatch):
     monkeypatch.setattr(node, "MOST_DELIVERIES", 2)
     series = slices(tmp_path, 7)
@@ -218,6 +220,7 @@ def test_uids_name_no_file_and_join_no_two_patients(site, tmp_path):
     assert site.spool.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_a_refused_result_is_sent_again_and_a_warning_counts_as_stored(site, tmp_path):
     site.archive.statuses += [0xA700, 0xB007]
     series = slices(tmp_path, 11)

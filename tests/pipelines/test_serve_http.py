@@ -21,6 +21,7 @@ from prep.core.storage import Storage
 from tests.dicom_files import Series
 from tests.helpers import read_csv
 from tests.serving import LPS, Site, nifti, slices, tiny_case, tiny_model, until
+from train.backend.startup import is_installed
 from train.predict.ensemble import open_ensemble
 
 TOKEN = "0123456789abcdef"
@@ -110,7 +111,8 @@ def test_a_session_lasts_until_it_is_removed_or_many_newer_ones_come(site):
         ]
 
     oldest, *_, newest = (opened() for _ in range(MOST_KEPT + 1))
-    assert site("POST", f"{INFER}?session_id={newest}&output=json").json()["check"] == []
+    reply = site("POST", f"{INFER}?session_id={newest}&output=image")
+    assert np.array_equal(voxels(reply.content), MASK)
     assert site("DELETE", f"/session/{newest}").ok
     assert [site("GET", f"/session/{id}").status_code for id in (oldest, newest)] == [404, 404]
 
@@ -126,7 +128,7 @@ def test_no_request_names_a_path(site, tmp_path):
 @pytest.mark.parametrize(
     ("request_", "why"),
     [
-        (form(file=("a.nii", nifti(IMAGE)[:900])), "cut short"),
+        (form(file=("a.nii", nifti(IMAGE)[:900])), "truncated"),
         (form(file=("a.png", b"picture")), "must end in"),
         (form({"result_extension": "/../x"}, file=("a.nii", nifti(IMAGE))), "result_extension"),
         (
@@ -202,7 +204,7 @@ def test_the_token_guards_all_but_health_and_a_ticket_allows_one_download(studio
     assert studio("POST", "/auth/token", data={"password": "no"}).status_code == 401
     assert studio("POST", "/auth/token", data={"password": TOKEN}).json()["access_token"] == TOKEN
     samples = [studio("POST", "/activelearning/suggest", json={}).json() for _ in range(2)]
-    assert sorted(sample["name"] for sample in samples) == ["a.nii", "b.nii.gz"]
+    assert [(s["PatientID"], s["name"][16:]) for s in samples] == [("a", ".nii"), ("b", ".nii.gz")]
     for id in (sample["id"] for sample in samples):
         assert [status(f"/datastore/image?image={id}") for _ in range(2)] == [200, 401]
         reply = studio("POST", f"{INFER}?output=image&image={id}")
@@ -276,6 +278,7 @@ def test_the_loop_serves_a_new_model_only_if_it_is_no_worse(model, tmp_path, mon
     def served():
         return site("GET", "/info/").json()["description"]
 
+    monkeypatch.setattr(labelling, "is_installed", is_installed)  # `studio` may have hidden it.
     site, work = Site(tmp_path, model), tmp_path / "voxshard"
     for seed in range(10, 17):
         (tmp_path / f"s{seed}.nii").write_bytes(nifti(tiny_case(seed)[0]))
