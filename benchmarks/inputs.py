@@ -120,7 +120,7 @@ def main():
     data = dataclasses.replace(data, manifest=replace(data.manifest, shards=shards))
     decoded = sum(9 * np.prod(shape) for shard in shards for shape in shard.shapes)
     print(f"{backend.name}: {decoded / 1e6:,.0f} MB of cases through a pool of {POOL_MB} MB")
-    bare, seconds = Augmentation(rotate=0, scale=0), options.seconds
+    bare, seconds = Augmentation(rotate=0, turn=0, scale=0), options.seconds
     ours = measure("128³ × 4 patches", samples(data, backend, bare), backend, seconds)
     patches = list(itertools.islice(samples(data, backend, bare), 4))
     print(f"  {share_of_limits(folder, patches, ours)}")
