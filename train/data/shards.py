@@ -246,5 +246,5 @@ class ShardReader(Generic[T]):
             return self.data.records([shard])
         from train.data.tf_reader import parse_case
 
-        # TensorFlow's own reader would inflate the shard several times more slowly.
+        # TensorFlow's own reader would inflate the shard with zlib, which is slower than ISA-L.
         return read_parsed(self.data.storage, self.data.path, shard, parse_case)
