@@ -43,7 +43,7 @@ LEVEL = np.float32(0.4871)
 class Threshold:
     """A perfect network for a bright structure on a dark ground. It counts its windows."""
 
-    most_windows, windows = 1, 0
+    most_windows, windows, is_unmirrored = 1, 0, False
 
     def __init__(self, base, **settings):
         labels = (Label(0, "background"), Label(1, "bright"))
@@ -61,6 +61,10 @@ class Threshold:
         self.windows += len(windows)
         windows = np.asarray(windows)
         return np.concatenate([LEVEL - windows, windows - LEVEL], axis=-1).astype(np.float32)
+
+    def unmirrored(self):
+        self.is_unmirrored = True
+        return self
 
     def head(self, covariates):
         return np.zeros((4, 2), np.float32), np.zeros(2, np.float32)
@@ -96,6 +100,14 @@ def test_the_region_alone_gives_the_whole_scans_mask_on_any_grid(base, corner, s
     theirs = predicted([looking], mask, grid, crop, whole_scan=True).classes
     assert ours.any() and np.array_equal(ours, theirs)
     assert skipping.windows < looking.windows / 5
+
+
+def test_the_coarse_view_is_quick_for_an_organ_and_thorough_for_a_lesion(base):
+    mask = box_at((30, 20, 16))
+    organ, lesion = (Threshold(base, coarse_spacing=(2, 2, 2), keep_largest=k) for k in ((1,), ()))
+    for network in (organ, lesion):
+        np.testing.assert_array_equal(predicted([network], mask).classes, mask)
+    assert organ.is_unmirrored and not lesion.is_unmirrored
 
 
 def test_a_tail_too_thin_for_the_coarse_view_is_followed_to_its_end(base):

@@ -89,7 +89,9 @@ def answer(predictor, image, config, **covariates):
     return predictor.predict(image, grid, whole(grid.shape), covariates, probabilities=True)
 
 
-@pytest.mark.parametrize(("light", "residual", "labels"), [(False, True, 3), (True, False, 9)])
+@pytest.mark.parametrize(
+    ("light", "residual", "labels"), [(False, True, 3), (False, False, 3), (True, False, 9)]
+)
 def test_openvino_computes_what_keras_does(base, light, residual, labels):
     """With 9 labels and 8 filters in all, the heads are applied after the blending."""
     strides, kernels = ((1, 1, 1), (2, 2, 1), (2, 1, 2)), ((3, 3, 1), (3, 3, 3), (3, 1, 3))
@@ -161,6 +163,21 @@ def test_copies_are_mirrored_unless_validation_showed_no_gain(base, gain, copies
     predictor = on_openvino([config], [random_weights(config)], counting(seen))
     answer(predictor, two_channels(0).astype(np.float16), config)
     assert len(seen) == copies
+
+
+def test_an_unmirrored_network_leaves_its_original_mirrored(base):
+    config = changed(base, mirror_axes=(0,))
+    weights, options = [random_weights(config)], {"precision": "float32"}
+    windows = np.random.default_rng(0).normal(size=(1, *config.settings.patch, 2)).astype("f4")
+    plain, mirrored = (
+        predictor_on(find_backend(), [config], weights, mirror=mirror, **options).groups[0]
+        for mirror in (False, True)
+    )
+    expected = [np.asarray(group.networks[0](windows, {})) for group in (plain, mirrored)]
+    assert not np.allclose(*expected, atol=0.01)
+    for (network,) in (mirrored.networks, on_openvino([config], weights).groups[0].networks):
+        found = [one(windows, {}) for one in (network.unmirrored(), network)]
+        np.testing.assert_allclose(found, expected, atol=2e-3)
 
 
 def test_a_cross_validated_models_clean_up_travels_with_its_export(run, tmp_path, monkeypatch):
