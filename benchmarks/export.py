@@ -9,6 +9,7 @@ ours but the training runs in the slim install, which this program makes first.
 
 import argparse
 import json
+import re
 import shutil
 import statistics
 import subprocess
@@ -38,9 +39,9 @@ def predict(options, model, source, output, *flags):
     return slim(options, "predict", *paths, *flags)
 
 
-def exported(options, run, name):
+def exported(options, run, name, *flags):
     shutil.rmtree(options.work / name, ignore_errors=True)
-    slim(options, "export", "--model", run, "--output", options.work / name)
+    slim(options, "export", "--model", run, "--output", options.work / name, *flags)
     return options.work / name
 
 
@@ -187,17 +188,21 @@ def large(options):
         settings |= {"foreground_share": 0.9, "augmentation": "none"}
         (config := work / "large.json").write_text(json.dumps(settings))
         voxshard(work, "train", "--data", work / "large-data", "--output", run, "--config", config)
+    if not (export := work / "large-export").exists():
+        exported(options, run, export.name, "--data", work / "large-data")
+        print((work / "slim.log").read_text(), flush=True)
         # As a run on scans of the full size is, when it has chosen that coarser spacing.
-        stored = read_json(run / "config.json")
+        stored = read_json(config := export / "predictor/network_0/config.json")
         stored["plan"]["spacing_mm"], stored["plan"]["cohort"]["median_shape"] = LARGE_MM, LARGE
-        (run / "config.json").write_text(json.dumps(stored))
-    export = exported(options, run, "large-export")
-    for name in ("rtstruct", "dicom-seg"):
-        cost = predict(options, export, work / "series", "large-masks", f"--format={name}")
+        config.write_text(json.dumps(stored))
+    for name, precision in ("rtstruct", "auto"), ("nifti", "auto"), ("rtstruct", "mixed_bfloat16"):
+        flags = f"--format={name}", f"--precision={precision}"
+        cost = predict(options, export, work / "series", "large-masks", *flags)
         found = sum(
             float(row["volume_ml"]) > 0 for row in read_csv(work / "large-masks/volumes.csv")
         )
-        print(f"{LARGE} to {name}, with {found} structures: {cost}", flush=True)
+        used = re.findall("precision: (.*)[.]", (work / "slim.log").read_text())[0]
+        print(f"{LARGE} to {name} in {used}, with {found} structures: {cost}", flush=True)
 
 
 PARTS = {part.__name__: part for part in (install, one_scan, runtimes, acdc, acdc_peer, large)}

@@ -3,10 +3,13 @@
     python -m benchmarks.prediction --peer NNUNET_VENV --data TEST_DATA --work SCRATCH
 
 The networks are untrained: their weights change neither the work nor the memory.
+The limit is the time of nnU-Net's operations at the processor's matrix rate. In float32, voxshard
+merges each transposed convolution with the next one, and so does about a sixth fewer.
 """
 
 import argparse
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -15,7 +18,12 @@ import nibabel
 import numpy as np
 
 from benchmarks.conversion import hippocampus, write_raw
-from benchmarks.measure import run_measured
+from benchmarks.measure import matrix_rate, run_measured
+from prep.core.storage import Storage
+from train.backend.on_openvino import find_runtime
+from train.model.wiring import Layers, features
+from train.predict.ensemble import open_ensemble
+from train.predict.windows import window_count
 
 LARGE, CLASSES = (512, 512, 400), 100
 UNTRAINED_PEER = """
@@ -90,29 +98,75 @@ def untrained_peer(options, title, classes):
     return peer
 
 
+def operations_per_window(config):
+    """Counts the multiplications and additions of the convolutions, as nnU-Net computes them."""
+    counts = []
+
+    def convolve(_, x, filters, kernel, stride):
+        voxels = x[0] / math.prod(stride)
+        counts.append(2 * voxels * math.prod(kernel) * x[1] * filters)
+        return voxels, filters
+
+    def expand(_, x, filters, stride):
+        return convolve("", (x[0] * math.prod(stride), x[1]), filters, [1], [1])
+
+    def concatenate(_, parts):
+        return parts[0][0], sum(width for _, width in parts)
+
+    layers = Layers(convolve, expand, lambda _, x: x, lambda _, x: x, None, concatenate)
+    features(config.settings.network, layers, (math.prod(config.settings.patch), 1))
+    return sum(counts)
+
+
+def hippocampus_exports(options, raw):
+    """Exports nnU-Net's network with nnU-Net's windows, and with those that grow, our default."""
+    same, grown = options.work / "export", options.work / "export-grown"
+    if not grown.exists():
+        network = {"strides": [[1, 1, 1], *[[2, 2, 2]] * 3], "kernels": [[3, 3, 3]] * 4}
+        settings = {"network": network, "mirror_axes": [0, 1, 2], "window_growth": 0}
+        run = untrained(options.work, raw, "hippocampus", patch=[40, 56, 40], **settings)
+        voxshard(options.work, "train", "export", "--model", run, "--output", same, "--no-onnx")
+        path = shutil.copytree(same, grown) / "predictor/network_0/config.json"
+        stored = json.loads(path.read_text())
+        stored["settings"]["window_growth"] = 0.25
+        path.write_text(json.dumps(stored))
+    return same, grown
+
+
 def beside_nnunet(options):
     work, title = options.work, "Dataset001_hippocampus"
     write_raw(work / "raw" / title, hippocampus(options.data), ["MRI"], 2)
-    (work / "scans").mkdir(exist_ok=True)
-    for case in json.loads((options.data / "Task04_Hippocampus_splits.json").read_text())[0]["val"]:
+    shutil.rmtree(work / "peer-masks", ignore_errors=True)
+    (scans := work / f"scans-{options.scans}").mkdir(exist_ok=True)
+    splits = json.loads((options.data / "Task04_Hippocampus_splits.json").read_text())
+    for case in splits[0]["val"][: options.scans]:
         scan = options.data / f"Task04_Hippocampus/imagesTr/{case}.nii.gz"
-        shutil.copyfile(scan, work / f"scans/{case}_0000.nii.gz")
+        shutil.copyfile(scan, scans / f"{case}_0000.nii.gz")
     peer = untrained_peer(options, title, 3)
-    network = {"strides": [[1, 1, 1], *[[2, 2, 2]] * 3], "kernels": [[3, 3, 3]] * 4}
-    settings = {"network": network, "mirror_axes": [0, 1, 2], "window_growth": 0}
-    run = untrained(work, work / "raw" / title, "hippocampus", patch=[40, 56, 40], **settings)
-    with np.load(run / "weights.npz") as weights:
-        print(f"voxshard: {sum(array.size for array in weights.values()):,} parameters", flush=True)
+    same, grown = hippocampus_exports(options, work / "raw" / title)
+    ensemble = open_ensemble(Storage(), [str(same)])
+    (config,), (weights,) = ensemble.configs, ensemble.weights
+    shapes = [nibabel.load(path).shape for path in scans.iterdir()]
+    copies = 8 * sum(window_count(shape, config.settings.patch) for shape in shapes)
+    operations = copies * operations_per_window(config)
+    print(f"voxshard: {sum(array.size for array in weights.values()):,} parameters")
+    print(f"{len(shapes)} scans, {copies} windows with copies, {operations:.3g} operations")
 
     flags = f"-d 1 -c 3d_fullres -f 0 -device cpu -npp {options.peer_workers} -nps 1".split()
-    theirs = peer("nnUNetv2_predict", "-i", work / "scans", "-o", work / "peer-masks", *flags)
-    print(f"52 scans, nnU-Net in float32: {theirs}", flush=True)
-    trained_in = json.loads((run / "config.json").read_text())["settings"]["precision"]
-    voxshard(work, "train", "export", "--model", run, "--output", work / "export", "--no-onnx")
-    for precision in dict.fromkeys([trained_in, "float32"]):
-        ours = predict(work, work / "export", work / "scans", "--precision", precision)
-        ratio = theirs.seconds / ours.seconds
-        print(f"52 scans, voxshard in {precision}: {ours}; {ratio:.2f} times faster", flush=True)
+    theirs = peer("nnUNetv2_predict", "-i", scans, "-o", work / "peer-masks", *flags)
+    print(f"nnU-Net in float32: {theirs}", flush=True)
+    for precision in dict.fromkeys(["float32", find_runtime().precision("auto")]):
+        ours = predict(work, same, scans, "--precision", precision)
+        limit = operations / matrix_rate(precision.removeprefix("mixed_"))
+        print(
+            f"voxshard in {precision}, with the same windows: {ours}; "
+            f"{theirs.seconds / ours.seconds:.2f} times faster. At the matrix rate, nnU-Net's "
+            f"operations take {limit:.1f} s: {limit / ours.seconds:.0%} of that limit is reached",
+            flush=True,
+        )
+    ours = predict(work, grown, scans, "--precision", "float32")
+    ratio = theirs.seconds / ours.seconds
+    print(f"voxshard in float32, with windows that grow: {ours}; {ratio:.2f} times faster")
 
 
 def large_scan(options):
@@ -182,6 +236,7 @@ def main():
     )
     parser.add_argument("--peer", type=Path, help="a virtual environment with nnunetv2")
     parser.add_argument("--peer-workers", type=int, default=1, help="its preprocessing processes")
+    parser.add_argument("--scans", type=int, default=52, help="that both tools predict")
     parser.add_argument("--data", type=Path, help="the folder of public scans")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))

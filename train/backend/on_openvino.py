@@ -19,7 +19,7 @@ from prep.core.findings import UsageError, counted, first_few
 from prep.core.grid import Shape, as_shape
 from prep.core.machine import import_without
 from train.backend.inference import Mirroring, head_of
-from train.backend.openvino_graph import build_model
+from train.backend.openvino_graph import Ranges, build_model
 from train.config.covariates import Row, encode
 from train.config.run_folder import GRAPH_FILE, RunConfig
 
@@ -76,6 +76,11 @@ class Runtime:
             return f"CPU, {counted(self.threads, 'core')}"
         return str(self.core.get_property(self.device, "FULL_DEVICE_NAME"))
 
+    @property
+    def has_eight_bits(self) -> bool:
+        """Tells whether sums of 8-bit products are exact: a processor with bfloat16 has VNNI."""
+        return self.precision("auto") == "mixed_bfloat16"
+
     def precision(self, requested: str) -> str:
         """Returns the precision that is used: float32 if the device lacks the requested one."""
         able = self.core.get_property(self.device, "OPTIMIZATION_CAPABILITIES")
@@ -111,7 +116,8 @@ class Compiled:
     """Runs one network, from windows to logits or, with `before_head`, to the features before them.
 
     Cores get a window or a mirrored copy each, which is quicker than sharing out every layer.
-    A user's own network is run from its `graph`.
+    A user's own network is run from its `graph`. With the precision "auto", the convolutions in
+    `ranges` run in 8 bits if the processor allows.
     """
 
     def __init__(
@@ -121,6 +127,7 @@ class Compiled:
         runtime: Runtime,
         precision: str,
         graph: bytes | None = None,
+        ranges: Ranges | None = None,
         *,
         mirror: bool,
         before_head: bool,
@@ -128,6 +135,7 @@ class Compiled:
         self.config = config
         self._weights = weights
         self._graph = graph
+        self._ranges = ranges if ranges and precision == "auto" and runtime.has_eight_bits else {}
         self._runtime = runtime
         self._precision = runtime.precision(precision)
         self._before_head = before_head
@@ -183,13 +191,16 @@ class Compiled:
         for number, (_, index) in enumerate(jobs):
             request = queue[number % len(queue)]
             request.wait()
-            (values,) = request.get_output_tensor().data
+            (values,) = self._output(request)
             if index == 0:
                 answer = np.empty((len(windows), *values.shape), np.float32)
             answer[index] = values
             start(number + len(queue))
             if index == len(windows) - 1:
                 yield answer
+
+    def _output(self, request: Any) -> np.ndarray:
+        return np.asarray(request.get_output_tensor(0).data)
 
     def head(self, covariates: Row) -> tuple[np.ndarray, np.ndarray]:
         """Returns the matrix and the bias that turn features into logits."""
@@ -202,8 +213,14 @@ class Compiled:
             return None
         variant = {"mirror": self._mirror, "before_head": self._before_head}
         return Compiled(
-            self.config, self._weights, self._runtime, "float32", self._graph, **variant
+            self.config, self._weights, self._runtime, "float32", self._graph, None, **variant
         )
+
+    def _model(self, window: Shape) -> Any:
+        if self._graph:
+            return _read_graph(self._runtime.core, self._graph, window)
+        network = self.config, self._weights, window, self._precision, self._ranges
+        return build_model(import_openvino(), *network, before_head=self._before_head)
 
     def _queue(self, window: Shape, streams: int) -> list[Any]:
         """Returns so many inference requests for that window, and compiles them on first use."""
@@ -219,17 +236,7 @@ class Compiled:
                     "ENABLE_CPU_PINNING": False,
                     "ENABLE_HYPER_THREADING": True,
                 }
-            if self._graph:
-                model = _read_graph(core, self._graph, window)
-            else:
-                model = build_model(
-                    import_openvino(),
-                    self.config,
-                    self._weights,
-                    window,
-                    self._precision,
-                    before_head=self._before_head,
-                )
+            model = self._model(window)
             compiled = core.compile_model(model, device, {k: _text(v) for k, v in options.items()})
             self._queues[window, streams] = [
                 compiled.create_infer_request() for _ in range(streams)

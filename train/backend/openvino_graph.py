@@ -1,8 +1,9 @@
 """Supplies the U-Net's layers as OpenVINO's operations."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from prep.cohort.network import total_stride
@@ -10,10 +11,17 @@ from prep.core.grid import Shape
 from train.config.covariates import width_of
 from train.config.run_folder import RunConfig, check_weights
 from train.config.settings import Stretch
-from train.model.wiring import CONDITION, EPSILON, SLOPE, Layers, features
+from train.model.wiring import CONDITION, EPSILON, SLOPE, Layers, features, image_layers
 
 # Convolutions are slow along a last axis shorter than this, so such a Z changes places with X.
 _SHORT_AXIS = 32
+# The least and the most that a convolution reads, by its name, for those that run in 8 bits.
+Ranges = dict[
+    str,
+    tuple[
+        Annotated[float, msgspec.Meta(ge=-1e9, le=0)], Annotated[float, msgspec.Meta(ge=1, le=1e9)]
+    ],
+]
 
 
 class _Expanded(NamedTuple):
@@ -53,6 +61,7 @@ def build_model(
     weights: Mapping[str, np.ndarray],
     window: Shape,
     precision: str,
+    ranges: Ranges,
     *,
     before_head: bool,
 ) -> Any:
@@ -89,7 +98,10 @@ def build_model(
         before, after = ordered(extra // 2), ordered(extra - extra // 2)
         if isinstance(x, _Expanded):
             return x.convolved(ops, values, before, after)
-        return ops.convolution(x, values.copy(), ordered(stride), before, after, [1, 1, 1])
+        operands = (
+            _in_eight_bits(ops, x, values, *ranges[name]) if name in ranges else (x, values.copy())
+        )
+        return ops.convolution(*operands, ordered(stride), before, after, [1, 1, 1], name=name)
 
     def expand(name: str, x: Any, filters: int, stride: Sequence[int]) -> Any:
         values = weight(f"{name}/kernel", *stride, filters, width(x)).transpose(4, 3, *axes)
@@ -141,3 +153,32 @@ def build_model(
     x = ops.slice(x, [0, 0, 0], ordered(window), [1, 1, 1], [2, 3, 4]) if any(padding) else x
     inputs = [image, row] if config.encoding else [image]
     return openvino.Model([ops.transpose(x, np.argsort(channels_first))], inputs)
+
+
+def with_extremes(openvino: Any, model: Any, config: RunConfig) -> Any:
+    """Adds an output, with the least and the most that it reads, for each inner convolution.
+
+    Those that read the image or give the logits are little work, and need their precision.
+    """
+    ops, outputs = openvino.opset13, []
+    for node in model.get_ordered_ops():
+        name = node.get_friendly_name()
+        if name.endswith("_conv") and name not in image_layers(config.settings.network):
+            x = ops.reshape(node.input_value(0), [1, -1], False)
+            outputs.append(ops.concat([ops.reduce_min(x, [1]), ops.reduce_max(x, [1])], 0))
+            outputs[-1].output(0).set_names({name})
+    return openvino.Model([*model.get_results(), *map(ops.result, outputs)], model.get_parameters())
+
+
+def _in_eight_bits(
+    ops: Any, x: Any, kernel: np.ndarray, low: float, high: float
+) -> tuple[Any, Any]:
+    """Rounds a convolution's input and each of its filters, so that OpenVINO uses integers."""
+    step = (high - low) / 255
+    # Zero must be one of the levels, as the input is padded with it.
+    ends = [np.float32(step * (round(low / step) + level)) for level in (0, 255)]
+    most = np.abs(kernel).max(axis=(1, 2, 3, 4), keepdims=True).clip(min=1e-12)
+    return (
+        ops.fake_quantize(x, *ends, *ends, 256),
+        ops.fake_quantize(kernel.copy(), -most, most, -most, most, 255),
+    )

@@ -45,7 +45,9 @@ def own_graph(config: RunConfig, weights: Mapping[str, np.ndarray]) -> bytes:
     with blamed_on("converting the network to ONNX"):
         graph, expected = window_graph(config, weights, window, encode(config.encoding, {})[None])
         variant = {"mirror": False, "before_head": False}
-        answer = Compiled(config, weights, find_runtime(), "float32", graph, **variant)(window, {})
+        answer = Compiled(config, weights, find_runtime(), "float32", graph, None, **variant)(
+            window, {}
+        )
     if not np.abs(answer - expected).max() <= _TOLERANCE * np.abs(expected).max():
         raise UsageError(
             "as ONNX, the network gives other logits than in Keras. Check that no layer is random "

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import msgspec
 
@@ -24,11 +25,14 @@ from train.config.run_folder import (
     write_arrays,
 )
 from train.config.user_code import blamed_on
+from train.data.dataset import open_data
 from train.export.card import covariate_columns, model_card
+from train.export.eight_bits import checked_ranges
 from train.export.own_graph import ONNX_EXTRA, own_graph
 from train.predict.code_table import TABLE_FILE
 from train.predict.ensemble import (
     CARD_FILE,
+    RANGES_FILE,
     Ensemble,
     EnsembleFile,
     model_paths,
@@ -52,6 +56,7 @@ def export_model(
     overwrite: bool = False,
     trust_code: bool = False,
     scores: Path | None = None,
+    data: Path | None = None,
 ) -> None:
     """Writes a folder that predicts with no TensorFlow or JAX, as `voxshard export` does.
 
@@ -66,12 +71,15 @@ def export_model(
         trust_code: Whether to import the function that the model names, if its network has layers
             of its own. Only the SavedModel and `model.onnx` need it.
         scores: The folder that `voxshard test` wrote for this model, for the model card.
+        data: The data set that the model was trained on. With it, the export is calibrated to
+            predict in 8 bits, unless that lowers the held-out Dice by 0.002 or more.
 
     Returns:
         Nothing. Give `output` to `Segmenter`.
 
     Raises:
-        UsageError: A model cannot be read, a file is in the way, or `onnx` needs a package.
+        UsageError: A model cannot be read, a file is in the way, `onnx` needs a package, or
+            the model was not trained on `data`.
 
     Example:
         >>> import os, train
@@ -100,6 +108,8 @@ def export_model(
         return os.path.join(output, name)
 
     claim_export(outputs, output, [os.path.join(run, WEIGHTS_FILE) for run in ensemble.runs])
+    if data:
+        ensemble = replace(ensemble, ranges=checked_ranges(ensemble, open_data(os.fspath(data))))
     with locked(storage, output), outputs.together(output, (*_FILES, *_FOLDERS)) as new:
         contents = {CARD_FILE: card, PLAN_FILE: json_text(_as_trained(ensemble.configs[0]))}
         if columns := covariate_columns(ensemble):
@@ -168,6 +178,8 @@ def _write_predictor(storage: Storage, folder: str, ensemble: Ensemble) -> None:
         if config.settings.own:
             graph = ensemble.graphs.get(source) or own_graph(config, weights)
             storage.write(os.path.join(folder, run, GRAPH_FILE), graph)
+        if ranges := ensemble.ranges.get(source):
+            storage.write(os.path.join(folder, run, RANGES_FILE), json_text(ranges))
         config = msgspec.structs.replace(config, format_version=MODEL_VERSION)
         storage.write(os.path.join(folder, run, CONFIG_FILE), json_text(config))
         with storage.create(os.path.join(folder, run, WEIGHTS_FILE)) as file:

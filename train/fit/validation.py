@@ -36,7 +36,7 @@ from train.predict.predictor import Predictor, usual_view
 from train.predict.runtime import predictor_on
 from train.predict.segmentation import NIFTI, Segmentation
 from train.predict.segmenter import Segmenter
-from train.predict.task import NetworkGroup, WindowFunction
+from train.predict.task import NetworkGroup
 from train.predict.windows import window_count
 from train.score.dice import CaseScores, Scores, confusion_matrix, score_case, summarise, truth_of
 
@@ -320,7 +320,7 @@ def _case_seconds(shapes: Sequence[Shape], predictor: Predictor) -> list[float]:
     channels, classes = len(config.plan.channels), len(config.plan.labels)
 
     @cache
-    def batch_seconds(network: WindowFunction, size: int, window: Shape) -> float:
+    def batch_seconds(network: Any, size: int, window: Shape) -> float:
         windows = np.zeros((size, *window, channels), np.float16)
         # One number is fetched. On a GPU, the rest stays there.
         return seconds_of(lambda: float(network(windows, {}, [])[0, 0, 0, 0, 0]))

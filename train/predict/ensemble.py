@@ -15,6 +15,7 @@ from prep.core.findings import Finding, UsageError, first_few
 from prep.core.plan import Axes, Plan, StrictStruct
 from prep.core.storage import Path, Storage, check_version, read_json
 from prep.io.dicom.codes import CodeTable
+from train.backend.openvino_graph import Ranges
 from train.config.covariates import Row, columns_of, covariate_warnings
 from train.config.formats import MODEL_VERSION, export_without_predictor
 from train.config.run_folder import (
@@ -32,6 +33,7 @@ from train.predict.clean_up import CleanUpRule, rules_of
 from train.predict.code_table import TABLE_FILE, read_code_table
 
 CARD_FILE = "model-card.md"
+RANGES_FILE = "ranges.json"
 BEFORE_CLEAN_UP_FILE = "validation/metrics-before-clean-up.json"
 
 
@@ -60,6 +62,8 @@ class Ensemble:
     # The first structures.csv in its folders, if any, and that file's rows.
     table_path: str = ""
     code_table: CodeTable = field(default_factory=dict)
+    # By run, for those that an export calibrated for 8 bits.
+    ranges: dict[str, Ranges] = field(default_factory=dict)
 
     @property
     def plan(self) -> Plan:
@@ -92,6 +96,8 @@ class Ensemble:
         digest = xxhash.xxh3_128(msgspec.json.encode([self.configs, self.clean_up, self.id]))
         for graph in self.graphs.values():
             digest.update(graph)
+        for ranges in self.ranges.values():
+            digest.update(msgspec.json.encode(ranges))
         return digest.hexdigest()
 
     @cached_property
@@ -174,6 +180,11 @@ def open_ensemble(storage: Storage, models: Sequence[str], *, clean_up: bool = T
         name="+".join(map(model_name, models)),
         table_path=table,
         code_table=read_code_table(storage, table) if table else {},
+        ranges={
+            run: read_json(storage, path, Ranges)
+            for run in runs
+            if storage.is_file(path := os.path.join(run, RANGES_FILE))
+        },
     )
 
 

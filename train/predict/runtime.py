@@ -77,7 +77,15 @@ def load_predictor(ensemble: Ensemble, options: RunOptions) -> Predictor:
     runtime = find_runtime(options.threads)
     variant = {"mirror": options.mirror, "before_head": head_comes_last(configs)}
     networks = [
-        Compiled(config, weights, runtime, options.precision, ensemble.graphs.get(run), **variant)
+        Compiled(
+            config,
+            weights,
+            runtime,
+            options.precision,
+            ensemble.graphs.get(run),
+            ensemble.ranges.get(run),
+            **variant,
+        )
         for run, config, weights in zip(ensemble.runs, configs, ensemble.weights, strict=True)
     ]
     return Predictor(networks, whole_scan=options.whole_scan, rules=ensemble.clean_up)
@@ -113,6 +121,8 @@ def start_predictor(ensemble: Ensemble, options: RunOptions) -> Predictor:
         runtime = find_runtime(options.threads)
         device = f"{runtime.description}, with OpenVINO"
         precision = runtime.precision(options.precision)
+        if ensemble.ranges and options.precision == "auto" and runtime.has_eight_bits:
+            precision += " and 8 bits"
         if runtime.device == "CPU" and not options.backend and (cards := find_cards().listed):
             trust = ", with --trust-code" if ensemble.needs_code else ""
             logger.warning(

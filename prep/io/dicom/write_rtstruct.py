@@ -101,7 +101,7 @@ def _traced(island: np.ndarray, places: Sequence[float]) -> np.ndarray:
     """Traces one island, with each voxel's value at those places about its centre on both axes."""
     x, y = (np.add.outer(np.arange(-1, size + 1), places).ravel() for size in island.shape)
     values = np.pad(island, 1).repeat(len(places), axis=0).repeat(len(places), axis=1)
-    generator = contourpy.contour_generator(x, y, values.T, fill_type="OuterOffset")
+    generator: Any = contourpy.contour_generator(x, y, values.T, fill_type="OuterOffset")
     (points,), (offsets,) = generator.filled(_LEVEL, 2)
     rings = np.split(np.asarray(points).round(6), np.asarray(offsets)[1:-1])
     outline, *holes = (ring[:-1] for ring in rings)
