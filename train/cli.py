@@ -109,6 +109,7 @@ def export(options: ExportOptions) -> int:
         options.output,
         onnx=options.onnx,
         scores=options.scores,
+        data=options.data,
         overwrite=options.overwrite,
         trust_code=options.trust_code,
     )

@@ -246,6 +246,9 @@ class ExportOptions(ModelOptions):
         action=BooleanOptionalAction,
     )
     scores: str | None = flag("the output of test, whose scores go on the model card", "DIR")
+    data: str | None = flag(
+        "the data set that it was trained on, to predict in 8 bits if that costs no Dice", "DATA"
+    )
 
 
 @dataclass(frozen=True)
