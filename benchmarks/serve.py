@@ -15,7 +15,6 @@ import os
 import random
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import threading
@@ -215,14 +214,22 @@ def warm(options):
     }
     seconds = {name: [] for name in ways}
     with site.process():
+        tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+        def clocks():
+            return np.array([time.perf_counter(), sum(sum(p.cpu_times()[:2]) for p in tree)])
+
         for _ in range(8):
             for name, way in ways.items():
-                started = time.perf_counter()
+                started = clocks()
                 way()
-                seconds[name].append(time.perf_counter() - started)
-    alone, served = (statistics.median(times[1:]) for times in seconds.values())
-    shape = nibabel.load(scan).shape
-    print(f"{shape}: {alone:.3f} s alone, {served:.3f} s as a request, {served - alone:+.3f} s")
+                seconds[name].append(clocks() - started)
+    medians = (np.median(times[1:], axis=0) for times in seconds.values())
+    for clock, alone, served in zip(("clock", "processor"), *medians, strict=True):
+        print(
+            f"{nibabel.load(scan).shape}, {clock}: {alone:.3f} s alone, {served:.3f} s as a "
+            f"request, {served - alone:+.3f} s"
+        )
 
 
 def soak(options):

@@ -151,7 +151,8 @@ class LabellingLoop:
         try:
             self._convert()
             places = f"--data={self._data}", f"--output={run}", f"--init={served.runs[0]}"
-            self._run("train", *places, "--fold=0", *budget)
+            # A scan that self-training has used could never judge a later model.
+            self._run("train", *places, "--fold=0", "--no-unlabelled", *budget)
             if served.table_path:
                 shutil.copy(served.table_path, Path(run, TABLE_FILE))
             self._run("export", f"--model={run}", f"--output={export}", "--no-onnx", *self._trust)

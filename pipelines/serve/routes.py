@@ -1,7 +1,6 @@
 """MONAI Label's routes, the health check and the status page."""
 
 import io
-import os
 import re
 import secrets
 import time
@@ -171,7 +170,7 @@ def labelling_routes(loop: LabellingLoop, model: ModelProcess, *, has_token: boo
             require_token()
         path = _found(studies.find(_image_id()))
         if files.suffix(path) in WHOLE_FILES:
-            return _download(path, os.path.basename(path))
+            return _download(path, f"scan{files.suffix(path)}")
         return _download(io.BytesIO(model.call(scan_as_nifti, path)), "scan.nii.gz")
 
     @routes.get("/datastore/label")
@@ -243,7 +242,10 @@ def _found(path: str | None) -> str:
 
 def _download(source: str | io.BytesIO, name: str) -> Response:
     # With the type that the name suggests, a client would unpack a .nii.gz.
-    return send_file(source, "application/octet-stream", True, name, conditional=False, etag=False)
+    response = send_file(source, "application/octet-stream", conditional=False, etag=False)
+    # MONAI Label's client needs the quotes, which Flask would leave out.
+    response.headers["Content-Disposition"] = f'attachment; filename="{name}"'
+    return response
 
 
 def _multipart(told: dict[str, Any], name: str, content: bytes) -> Response:

@@ -216,7 +216,9 @@ def test_a_saved_mask_goes_by_its_names_and_keeps_the_earlier_one(studio):
     swapped = np.select([MASK == 7, MASK == 1], [1, 2]).astype(np.uint8)
     names = [{"name": "Organ", "idx": 1}, {"name": "lesion", "idx": 2}, {"name": "x", "idx": 3}]
     assert save(studio, "a", swapped, label_info=names).ok
-    assert np.array_equal(voxels(studio("GET", "/datastore/label?label=a").content), MASK)
+    saved = studio("GET", "/datastore/label?label=a")
+    assert np.array_equal(voxels(saved.content), MASK)
+    assert saved.headers["Content-Disposition"].endswith('filename="mask.nii.gz"')
     for wrong, params, why in (
         (swapped + 1, {"label_info": names}, "the mask has x"),
         (swapped, {}, "the mask has 2"),
@@ -275,6 +277,11 @@ def test_the_loop_serves_a_new_model_only_if_it_is_no_worse(model, tmp_path, mon
         until(lambda: not site("GET", "/train/?check_if_running=true").ok, 400)
         return site("GET", "/train/").json()["result"]
 
+    def give_the_first_model(_, command, *flags):
+        (output,) = (flag.partition("=")[2] for flag in flags if flag.startswith("--output"))
+        if command != "prep":
+            shutil.copytree(model if command == "export" else max(work.glob("*/*-run")), output)
+
     def served():
         return site("GET", "/info/").json()["description"]
 
@@ -290,11 +297,10 @@ def test_the_loop_serves_a_new_model_only_if_it_is_no_worse(model, tmp_path, mon
             assert save(site, id, (tiny_case(int(id[1:]))[1] > 0) * np.uint8(7)).ok
         assert site("POST", "/train/", json={}).ok
         assert site("DELETE", "/train/").json()["status"] == "STOPPED"
-        assert "The new model is served" in trained(max_epochs=40), (work / "log.txt").read_text()
+        assert "The new model is served" in trained(max_epochs=20), (work / "log.txt").read_text()
         second = served()
-        scores = iter((0.5, 0.6))
-        monkeypatch.setattr(labelling, "mean_of_known", lambda _: next(scores))
-        assert "the new one is worse" in trained(max_epochs=1)
+        monkeypatch.setattr(labelling.LabellingLoop, "_run", give_the_first_model)
+        assert "the new one is worse" in trained()
         assert served() == second != first
     given = open_ensemble(Storage(), [model])
     assert labelling.newest_model(str(tmp_path), given).id in second
