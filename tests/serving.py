@@ -28,17 +28,26 @@ QUIET = 0.15
 IDENTITY = "Secretname", "MRN7700", "19530607", "ACC99881"
 
 
-def tiny_model(folder):
-    """The stored model of format 3 without its covariate, and with 7 for its second label."""
+def tiny_model(folder, *, blind_channel=False):
+    """The stored model of format 3 without its covariate, and with 7 for its second label.
+
+    With `blind_channel`, it takes a second channel, of which it makes no use.
+    """
     config = json.loads((_FIXTURE / "run/config.json").read_text())
     config["encoding"] = config["settings"]["covariates"] = config["requested"]["covariates"] = []
     config["plan"]["labels"][2]["value"] = 7
     for by_value in (config["surveyed"]["labels"], config["validated"]["calibration"]["offsets"]):
         by_value["7"] = by_value.pop("2")
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
     with np.load(_FIXTURE / "run/weights.npz") as weights:
         kept = {name: weights[name] for name in weights if "_condition" not in name}
+    if blind_channel:
+        plan, first = config["plan"], kept["down0a_conv/kernel"]
+        plan["channels"].append(plan["channels"][0] | {"name": "second"})
+        plan["cohort"]["intensities"] *= 2
+        config["surveyed"]["levels"] *= 2
+        kept["down0a_conv/kernel"] = np.concatenate([first, 0 * first], axis=3)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
     np.savez(folder / "weights.npz", **kept)
     return str(folder)
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import re
+import textwrap
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -127,8 +128,10 @@ def segment_series(
 def _doubts(scan: Scan, is_open: bool) -> Iterator[str]:
     """Yields the signs that a series without a gap lacks slices. None of them is certain."""
     slices = len(scan.frames)
-    stated = _stated_count(parse_header(scan.headers[scan.frames[0].path], scan.path))
-    if stated > slices:
+    header = parse_header(scan.headers[scan.frames[0].path], scan.path)
+    if (parts := _stated_count(header, ["InConcatenationTotalNumber"])) > len(scan.headers):
+        yield f"only {len(scan.headers)} of the {parts} files that its headers count have come"
+    if (stated := _stated_count(header, [*_COUNTS, *_MAKERS_COUNTS])) > slices:
         yield f"only {slices} of the {stated} slices that its headers count have come"
     if len(scan.headers) == 1 or stated == slices:
         return
@@ -139,10 +142,10 @@ def _doubts(scan: Scan, is_open: bool) -> Iterator[str]:
         yield "its sender has not ended the transfer in good order"
 
 
-def _stated_count(header: Any) -> int:
-    """Returns the largest number of slices that a header claims for its series, or 0."""
+def _stated_count(header: Any, keys: Sequence[Any]) -> int:
+    """Returns the largest number in those tags, each a keyword or a private tag, or else 0."""
     counts = [0]
-    for key in (*_COUNTS, *_MAKERS_COUNTS):
+    for key in keys:
         with suppress(BadCase), dicom_errors(""):  # Most are absent, and any may be malformed.
             value = (header[key] if isinstance(key, str) else header.get_private_item(*key)).value
             counts.append(
@@ -166,7 +169,8 @@ def _finished(content: bytes, source: Sequence[str], slices: int, warning: str) 
         text = f"{result.SeriesDescription}. Made from {counted(slices, 'slice')}."
         if warning:
             text = f"CHECK: {warning}. {text}"[:_ST]
-            result.SeriesDescription = f"CHECK, automatic, not approved: {warning}"[:_LO]
+            line = f"CHECK, automatic, not approved: {warning}"
+            result.SeriesDescription = textwrap.shorten(line, _LO, placeholder="...")
         if result.Modality == "SEG":
             result.ContentDescription, result.ImageComments = result.SeriesDescription, text
             for segment in result.SegmentSequence:

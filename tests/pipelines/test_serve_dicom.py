@@ -175,7 +175,14 @@ def test_a_sender_that_pauses_or_is_cut_off_is_waited_for(site, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    "tags", [{"ImagesInAcquisition": 10}, {"NumberOfSlices": 10}, {"first number": 3}, {"GE": 10}]
+    "tags",
+    [
+        {"ImagesInAcquisition": 10},
+        {"NumberOfSlices": 10},
+        {"InConcatenationTotalNumber": 10},
+        {"first number": 3},
+        {"GE": 10},
+    ],
 )
 def test_every_count_in_the_headers_delays_a_short_series_and_then_marks_it(
     segmenter, tmp_path, tags
@@ -283,13 +290,19 @@ def test_a_model_of_several_channels_needs_a_rule_for_each(segmenter):
         rules_for(plan, ("Modality=CT", "Modality=PT"))
 
 
-def test_the_series_of_a_study_are_sorted_into_its_channels(tmp_path):
-    rules = [rule_of("Modality=CT"), rule_of("Modality=PT")]
-    pet, ct = (
-        sort_instance(slices(tmp_path, 0, modality, number)[0], "", rules)[0]
-        for number, modality in enumerate(("PT", "CT"))
-    )
-    assert (ct.channel, pet.channel) == (0, 1) and ct.code == pet.code and ct.place != pet.place
+@pytest.mark.slow
+def test_the_series_of_a_study_become_the_models_channels(segmenter, tmp_path):
+    site = Site(tmp_path, tiny_model(tmp_path / "two", blind_channel=True))
+    first, second = slices(tmp_path, 0, number=1), slices(tmp_path, 0, number=2)
+    for data in second:
+        data.PixelData = data.pixel_array[::-1].tobytes()
+    rules = ("SeriesNumber=1", "SeriesNumber=2")
+    with closing(site.archive.start()), site.running(**site.node, series=rules):
+        site.send(second)
+        site.shows("The study has no series with SeriesNumber=1")
+        site.send(first)
+        (result,) = until(lambda: site.archive.received)
+    assert contours(result) == contours(segmenter.run(tmp_path / "0-1").rtstruct())
 
 
 @pytest.mark.slow
