@@ -326,6 +326,7 @@ def _case_seconds(shapes: Sequence[Shape], predictor: Predictor) -> list[float]:
         return seconds_of(lambda: float(network(windows, {}, [])[0, 0, 0, 0, 0]))
 
     def view_seconds(group: NetworkGroup, view: Shape) -> float:
+        network: Any
         _, window, size, (network,), overlap = group.fitted(view)
         batches = math.ceil(window_count(view, window, overlap) / size)
         return batches * batch_seconds(network, size, window)
