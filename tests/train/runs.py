@@ -95,7 +95,7 @@ def as_gpu(memory_bytes=10**10):
 def take_no_steps(monkeypatch, seen=None):
     """Compiling the step takes most of a tiny run. `seen` gets the images of each batch."""
 
-    def step(trainer, batches, rate, gently):
+    def step(trainer, batches, rate):
         if seen is not None:
             seen.append(batches[0][0].image)
         return 0.0

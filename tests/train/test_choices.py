@@ -134,14 +134,6 @@ def test_minutes_on_large_thick_scans_give_flat_patches_on_the_target():
     assert settings.patch[0] > 4 * settings.patch[2] and settings.foreground_share > 0.5
 
 
-def test_a_run_ends_gently_only_if_it_has_many_cases_and_much_augmentation():
-    assert chosen(SMALL, steps=4000)[0].gentle_end == 0.3
-    assert chosen(SMALL, steps=500)[0].gentle_end == 0
-    assert chosen(plan_of((40, 56, 40), cases=10), steps=4000)[0].gentle_end == 0
-    assert chosen(SMALL, steps=4000, augmentation="strong")[0].gentle_end == 0
-    assert chosen(SMALL, steps=500, gentle_end=0.5)[0].gentle_end == 0.5
-
-
 def test_augmentation_grows_as_cases_are_seen_more_often():
     strengths = [
         chosen(plan_of((40, 56, 40), cases=cases), steps=2000)[0].augmentation

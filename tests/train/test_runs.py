@@ -29,7 +29,6 @@ from tests.train.runs import (
 from train.fit.step import Trainer
 
 FLAGS = (*TINY, "--steps", 150, "--precision", "float32", "--learning-rate", 0.01)
-REAL_STEP = Trainer.step
 
 
 @pytest.fixture(scope="module")
@@ -295,29 +294,11 @@ def test_preview_draws_augmented_patches(data, tmp_path):
     assert picture.shape == (972, 1386, 3) and (picture == (255, 80, 70)).all(axis=-1).any()
 
 
-def test_only_the_gentle_end_of_a_run_is_augmented_less(tmp_path, monkeypatch):
-    changed = []
-
-    def stepped(trainer, batches, rate, augment):
-        (patches,) = augment(batches[0])
-        changed.extend(np.asarray(patches.image).std(axis=(1, 2, 3, 4)) > 50)
-        return 0.0, trainer.state
-
-    take_no_steps(monkeypatch)
-    monkeypatch.setattr(Trainer, "step", REAL_STEP)
-    monkeypatch.setattr(Trainer, "_stepped", stepped)
-    noisy = {"noise": 1, "noise_sigma": 1e5}
-    settings = {"steps": 40, "filters": 2, "augmentation": noisy, "gentle_end": 0.5}
-    train.train_on([(*volumes(0), AFFINE)], tmp_path, **settings)
-    usual, gentle = np.reshape(changed, (2, -1)).mean(axis=1)
-    assert usual == 1 and 0.1 < gentle < 0.45
-
-
 def test_a_library_call_saves_when_interrupted_and_installs_no_handler(tmp_path, monkeypatch):
     handlers, numbers = [], itertools.count(1)
     before = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
 
-    def step(*_, gently):
+    def step(*_):
         handlers.append([signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)])
         if next(numbers) == 3:
             raise KeyboardInterrupt

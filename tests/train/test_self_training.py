@@ -100,11 +100,11 @@ def test_a_run_that_is_stopped_within_and_between_rounds_gets_the_same_weights(
 ):
     taken, step = [], Trainer.step
 
-    def stopping(*arguments, **options):
+    def stopping(*arguments):
         taken.append(None)
         if len(taken) in (44, 54):  # With 43 and with 52 steps done.
             raise KeyboardInterrupt
-        return step(*arguments, **options)
+        return step(*arguments)
 
     monkeypatch.setattr(Trainer, "step", stopping)
     statuses = [run_train(archive, tmp_path, *flags(archive)) for _ in range(3)]

@@ -31,7 +31,6 @@ _EARLIER_SETTINGS: dict[str, Any] = {
     "stretch": (),
     "window_growth": 0.0,
     "unlabelled": False,
-    "gentle_end": 0.0,
 }
 _EARLIER_AUGMENTATION = dict.fromkeys(
     ("turn", "crop", "outliers", "bias_field", "tissue", "ghosting"), 0.0

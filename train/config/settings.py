@@ -91,7 +91,6 @@ class Augmentation(StrictStruct, frozen=True):
         return msgspec.structs.replace(self, **scaled)
 
 
-GENTLE_RATES = 0.25
 Strength = Literal["none", "light", "full", "strong"]
 _KINDS = (
     *("rotate", "turn", "scale", "crop", "noise", "outliers", "blur", "low_resolution"),
@@ -167,8 +166,6 @@ class Requested(StrictStruct, frozen=True, kw_only=True):
     clip_norm: Positive = 12.0
     foreground_share: Share | None = None
     augmentation: Augmentation | Strength | None = None
-    # The last share of the schedule, in which augmentation has only `GENTLE_RATES` of its rates.
-    gentle_end: Share | None = None
     mirror_axes: tuple[Literal[0, 1, 2], ...] | None = None
     ignore_label: Count | None = None
     regions: dict[str, tuple[Count, ...]] | None = None
@@ -215,7 +212,6 @@ class Settled(Requested, frozen=True, kw_only=True):
     weight_decay: Amount
     foreground_share: Share
     augmentation: Augmentation
-    gentle_end: Share
     mirror_axes: tuple[Literal[0, 1, 2], ...]
     regions: dict[str, tuple[Count, ...]]
     pool_mb: Count

@@ -180,8 +180,6 @@ def _training(config: RunConfig) -> Iterator[str]:
         kinds.insert(0, "mirroring")
     if kinds:
         yield f"Patches were augmented by {_listed(kinds)}"
-    if kinds and settings.gentle_end:
-        yield f"In the last {settings.gentle_end:.0%} of training, augmentation was rarer"
 
 
 def _prediction(config: RunConfig) -> Iterator[str]:

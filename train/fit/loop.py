@@ -208,8 +208,7 @@ class Loop:
         accumulated = [next(batches) for _ in range(self.settings.accumulate)]
         waited = time.monotonic() - asked
         rate = self.settings.learning_rate * self.schedule.rate_factor(self.position.step)
-        gently = self.schedule.progress(self.position.step) > 1 - self.settings.gentle_end
-        loss = self.trainer.step(accumulated, rate, gently=gently)
+        loss = self.trainer.step(accumulated, rate)
         number = self.position.step = self.position.step + 1
         self._latest = number, self.trainer.state
         is_last = number == self.schedule.total_steps

@@ -5,7 +5,6 @@ makes the host wait. objective.py says what is minimised.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +16,6 @@ from train.augment.batch import Batch, Patches
 from train.backend.interface import Backend, Function, Tensor
 from train.backend.kernels import KEPT_PROGRAMS, tuned_unet
 from train.config.run_folder import RunConfig, check_weights
-from train.config.settings import GENTLE_RATES
 from train.fit.objective import Objective, objective_of
 from train.model.optimiser import Optimiser, State
 from train.model.shapes import check_batch
@@ -40,10 +38,7 @@ class Trainer:
         self._programs = _programs(
             backend, blueprint, objective_of(config, backend), settings.optimiser
         )
-        usual = augmenter_of(config)
-        gentle = replace(usual, settings=usual.settings.scaled(GENTLE_RATES))
-        self.augment = _augmentation(backend, augment or usual)
-        self._augment_gently = _augmentation(backend, augment or gentle)
+        self.augment = _augmentation(backend, augment or augmenter_of(config))
         self.start_from(get_weights(self._programs.network.model))
 
     @property
@@ -51,20 +46,18 @@ class Trainer:
         """Counts the weights, without the heads of deep supervision."""
         return self._programs.unet.count_params()
 
-    def step(self, batches: Sequence[Any], learning_rate: float, *, gently: bool = False) -> Tensor:
+    def step(self, batches: Sequence[Any], learning_rate: float) -> Tensor:
         """Queues one update from the mean gradient of split batches, and returns their loss.
 
         The loss is NaN if the step was dropped, unless only because the loss scale was too high.
-        `gently` makes augmentation rarer.
         """
-        augment = self._augment_gently if gently else self.augment
-        loss, self.state = self._stepped(batches, learning_rate, augment)
+        loss, self.state = self._stepped(batches, learning_rate)
         return loss
 
     def rehearse(self, batches: Sequence[Any], steps: int = 1) -> None:
         """Queues whole steps and waits for them, but keeps nothing. The first one compiles."""
         for _ in range(steps):
-            _, state = self._stepped(batches, 0.0, self.augment)
+            _, state = self._stepped(batches, 0.0)
         float(state.updates)
 
     def weights(self, vector: Tensor | None = None) -> dict[str, np.ndarray]:
@@ -88,15 +81,13 @@ class Trainer:
         check_weights(self._programs.network.shapes, stored)
         self.state = self._backend.put(self._programs.optimiser.restored(stored))
 
-    def _stepped(
-        self, batches: Sequence[Any], learning_rate: float, augment: Function
-    ) -> tuple[Tensor, State]:
+    def _stepped(self, batches: Sequence[Any], learning_rate: float) -> tuple[Tensor, State]:
         programs, settings = self._programs, self._settings
         total = None
         for batch in batches[:-1]:
-            total = programs.add_gradient(self.state, augment(batch), total)
+            total = programs.add_gradient(self.state, self.augment(batch), total)
         numbers = np.array([learning_rate, settings.weight_decay, settings.clip_norm], np.float32)
-        return programs.finish(self.state, augment(batches[-1]), total, numbers)
+        return programs.finish(self.state, self.augment(batches[-1]), total, numbers)
 
 
 class _Programs:

@@ -6,7 +6,7 @@ import msgspec
 
 from prep.core.plan import Plan
 from prep.core.resample import coarse_axis
-from train.config.settings import AUGMENTATIONS, GENTLE_RATES, Augmentation, Strength
+from train.config.settings import AUGMENTATIONS, Augmentation, Strength
 from train.recipe.notes import Chooser
 from train.recipe.sizes import FEW_CASES, BudgetChoice
 
@@ -17,7 +17,6 @@ _PATCHES_FOR_FULL, _PATCHES_FOR_STRONG = 100, 150
 # With fewer patches in all, augmentation is rarer in proportion, down to that share of its rates.
 _PATCHES_FOR_ALL_RATES, _LEAST_RATES = 8_000, 0.25
 _STEPS_FOR_STRONG = 2_000
-_GENTLE_END = 0.3
 # With few cases, that share of the patches may be turned by up to so many degrees.
 _TURNED_SHARE, _ANY_ANGLE = 0.6, 180.0
 # The steps that it takes to learn the mirror images other than left to right.
@@ -25,7 +24,7 @@ _STEPS_FOR_ALL_MIRRORS = 10_000
 
 
 def choose_augmentation(
-    choose: Chooser, budget: BudgetChoice, cases: int, patches_per_case: float, to_label: int
+    choose: Chooser, budget: BudgetChoice, cases: int, patches_per_case: float
 ) -> Augmentation:
     """Settles the augmentation, and notes why."""
     requested = choose.requested
@@ -42,14 +41,6 @@ def choose_augmentation(
         augmentation = _for_few_cases(augmentation, budget, strength)
         if augmentation.turn_degrees == _ANY_ANGLE:
             choose.notes.append("Turns: any angle in the slice plane (few cases show few angles)")
-    # Few cases would then be learnt by heart, and self-training learns only from changed patches.
-    pays = requested.augmentation is None and cases >= FEW_CASES and not to_label
-    choose(
-        "gentle_end",
-        _GENTLE_END if pays and share > 2 * GENTLE_RATES else 0.0,
-        "it then fits real scans more closely, and keeps what it has learnt",
-        lambda end: f"less augmentation in the last {end:.0%} of the run" if end else "",
-    )
     return augmentation
 
 

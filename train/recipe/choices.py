@@ -182,7 +182,7 @@ def _settled(
         "the more steps, the less in each",
     )
     patches_per_case = budget.steps * batch_size * requested.accumulate / cases
-    augmentation = choose_augmentation(choose, budget, cases, patches_per_case, to_label)
+    augmentation = choose_augmentation(choose, budget, cases, patches_per_case)
     choose(
         "foreground_share",
         *_foreground_share(budget),
