@@ -11,7 +11,6 @@ from train import DiceCrossEntropy, build_unet
 from train.backend.kernels import (
     MatmulConv3DTranspose,
     PlanewiseConv3D,
-    PlanewiseConv3DTranspose,
     fused_norm_activate,
 )
 from train.backend.startup import find_backend
@@ -25,7 +24,7 @@ RANDOM = np.random.default_rng(0)
 NETWORK = msgspec.structs.replace(design_network((32, 32, 8), (1, 1, 3)), filters=2)
 LIGHT = msgspec.structs.replace(NETWORK, light=True)
 RESIDUAL = msgspec.structs.replace(NETWORK, residual=True)
-PLANEWISE = LayerTypes(PlanewiseConv3D, PlanewiseConv3DTranspose)
+PLANEWISE = LayerTypes(PlanewiseConv3D, MatmulConv3DTranspose)
 MATMUL = LayerTypes(expansion=MatmulConv3DTranspose)
 
 
@@ -215,6 +214,8 @@ def test_transposed_convolutions_as_matrix_products_give_the_same_logits():
     model, image = unet(NETWORK, 1, 2), RANDOM.normal(size=(2, 17, 15, 7, 1))
     fast = unet(NETWORK, 1, 2, layer_types=MATMUL)
     np.testing.assert_allclose(fast(image), model(image), atol=1e-4)
+    dynamic = tf.function(fast, input_signature=[tf.TensorSpec([None] * 4 + [1])], autograph=False)
+    np.testing.assert_allclose(dynamic(image.astype(np.float32)), model(image), atol=1e-4)
 
 
 def assert_survives_saving_and_cloning(model, image, folder):

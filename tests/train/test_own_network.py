@@ -23,7 +23,7 @@ from prep.core.storage import Storage
 from tests.helpers import add_case, convert, read_json, volumes
 from tests.train import own_code
 from tests.train.runs import assert_same_weights, configured, run_train, trained, weights
-from train.backend.kernels import MatmulConv3DTranspose, PlanewiseConv3D, PlanewiseConv3DTranspose
+from train.backend.kernels import MatmulConv3DTranspose, PlanewiseConv3D
 from train.backend.startup import find_backend
 from train.config import user_code
 from train.config.run_folder import read_config
@@ -179,8 +179,8 @@ def test_statistics_move_frozen_weights_stay_and_dropout_is_repeatable(data):
     assert_same_weights(trainer.weights(), repeated.weights())
 
 
-@pytest.mark.parametrize("expansion", [MatmulConv3DTranspose, PlanewiseConv3DTranspose])
-def test_faster_convolutions_stand_in_only_where_they_compute_the_same(expansion):
+def test_faster_convolutions_stand_in_only_where_they_compute_the_same():
+    expansion = MatmulConv3DTranspose
     options = {"bias_initializer": "ones", "activation": "tanh"}
     model = stack(
         layers.Conv3D(2, (2, 3, 3), 2, "same", **options),

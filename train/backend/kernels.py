@@ -34,7 +34,8 @@ class MatmulConv3DTranspose(keras.layers.Conv3DTranspose):
     """Computes a transposed convolution as a matrix product.
 
     The kernel must be as large as the stride, so that each coarse voxel fills its own
-    block of fine ones. XLA would instead convolve an input that it has spread out with zeros.
+    block of fine ones. XLA would instead convolve an input that it has spread out with zeros, and
+    oneDNN is slow to take the gradient.
     """
 
     def call(self, x: Tensor) -> Tensor:
@@ -44,9 +45,7 @@ class MatmulConv3DTranspose(keras.layers.Conv3DTranspose):
         blocks = ops.matmul(ops.reshape(x, (-1, channels)), matrix)
         blocks = ops.reshape(blocks, (-1, ny, nz, sx, sy, sz * filters))
         fine = ops.transpose(blocks, (0, 3, 1, 4, 2, 5))
-        return self._finished(ops.reshape(fine, (-1, nx * sx, ny * sy, nz * sz, filters)))
-
-    def _finished(self, x: Tensor) -> Tensor:
+        x = ops.reshape(fine, (-1, nx * sx, ny * sy, nz * sz, filters))
         return self.activation(x + self.bias if self.use_bias else x)
 
 
@@ -63,16 +62,6 @@ class PlanewiseConv3D(keras.layers.Conv3D):
         if keras.backend.backend() == "jax":
             return _convolve_on_jax(x, kernel, self.strides)
         return _convolve_on_tensorflow(x, kernel, self.strides)
-
-
-@keras.saving.register_keras_serializable("voxshard")
-class PlanewiseConv3DTranspose(MatmulConv3DTranspose):
-    """Takes a transposed convolution's kernel gradient by planes, if the back end is TensorFlow."""
-
-    def call(self, x: Tensor) -> Tensor:
-        if keras.backend.backend() == "jax":
-            return super().call(x)
-        return self._finished(_expand_on_tensorflow(x, self.kernel, self.strides))
 
 
 def _convolve_on_jax(x: Tensor, kernel: Tensor, strides: Sequence[int]) -> Tensor:
@@ -105,24 +94,6 @@ def _convolve_on_tensorflow(x: Tensor, kernel: Tensor, strides: Sequence[int]) -
         return tf.nn.conv3d(x, kernel, steps, "SAME"), lambda upstream: (
             tf.nn.conv3d_transpose(upstream, kernel, tf.shape(x), steps, "SAME"),
             _kernel_gradient(x, upstream, kernel.shape, strides),
-        )
-
-    return apply(x, tf.convert_to_tensor(kernel))
-
-
-def _expand_on_tensorflow(x: Tensor, kernel: Tensor, strides: Sequence[int]) -> Tensor:
-    import tensorflow as tf
-
-    steps = [1, *strides, 1]
-
-    @tf.custom_gradient
-    def apply(x: Tensor, kernel: Tensor) -> tuple[Tensor, Function]:
-        batch, *sizes, _ = ops.shape(x)
-        grown = [size * step for size, step in zip(sizes, strides, strict=True)]
-        y = tf.nn.conv3d_transpose(x, kernel, [batch, *grown, kernel.shape[3]], steps, "SAME")
-        return y, lambda upstream: (
-            tf.nn.conv3d(upstream, kernel, steps, "SAME"),
-            _kernel_gradient(upstream, x, kernel.shape, strides),
         )
 
     return apply(x, tf.convert_to_tensor(kernel))

@@ -17,7 +17,7 @@ from train.backend.interface import (
     processor,
     processor_flags,
 )
-from train.backend.kernels import MatmulConv3DTranspose, PlanewiseConv3D, PlanewiseConv3DTranspose
+from train.backend.kernels import MatmulConv3DTranspose, PlanewiseConv3D
 from train.model.unet import LayerTypes
 
 
@@ -75,7 +75,7 @@ class OnTensorFlow:
     def layer_types(self, *, any_size: bool = False) -> LayerTypes:
         flags = frozenset() if self.device.is_gpu else processor_flags()
         if "sse2" in flags and "avx512f" not in flags:
-            return LayerTypes(PlanewiseConv3D, PlanewiseConv3DTranspose)
+            return LayerTypes(PlanewiseConv3D, MatmulConv3DTranspose)
         return LayerTypes() if any_size else LayerTypes(expansion=MatmulConv3DTranspose)
 
     def compile(self, function: Function, *, with_matrix_products: bool = False) -> Function:
