@@ -52,6 +52,7 @@ def test_advice_is_respelt_and_a_users_own_text_is_not(tmp_path, capsys, monkeyp
     assert str(finding) == "voxshard list. Run python -m prep list."
 
 
+@pytest.mark.slow
 def test_the_page_stays_small_at_50000_cases(tmp_path, page):
     warning = (Finding("no-orientation", "left and right are unknown", "Check."),)
     cases = [

@@ -48,6 +48,7 @@ def folder(data, run, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_run_on_either(folder):
     ours, theirs = (
         make_ndarray(
@@ -63,6 +64,7 @@ def test_one_seed_gives_one_run_on_either(folder):
     assert "CPU, " in (log := (folder / "jax.log").read_text()) and "as 2 devices, with JAX" in log
 
 
+@pytest.mark.slow
 def test_a_run_stopped_on_either_goes_on_in_the_other(data, folder, capsys):
     assert "Resuming from step 9" in (folder / "jax.log").read_text()
     assert_same_weights(
@@ -74,6 +76,7 @@ def test_a_run_stopped_on_either_goes_on_in_the_other(data, folder, capsys):
     assert_same_weights(weights(run), weights(folder / "jax"), 1e-4)
 
 
+@pytest.mark.slow
 def test_one_model_gives_one_mask_on_either(run, folder, tmp_path):
     flags = ("--precision", "float32", "--probabilities")
     assert predict(run, run.parent / "cases.csv", tmp_path, *flags) == 0
@@ -84,6 +87,7 @@ def test_one_model_gives_one_mask_on_either(run, folder, tmp_path):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_budgets_and_folds_work_without_tensorflow_and_what_needs_it_says_so(folder):
     assert len(read_json(folder / "folds/validation/metrics.json")["cases"]) == 10
     assert sum(read_json(folder / "timed/config.json")["settings"]["pace"]) > 0
@@ -91,6 +95,7 @@ def test_budgets_and_folds_work_without_tensorflow_and_what_needs_it_says_so(fol
     assert "ONNX needs TensorFlow" in log and "tensorflow is not installed. Run: pip" in log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 def test_float16_on_two_devices_as_on_gpus_follows_float32_on_one(data, folder, backend):
     sizes = {"patch": tuple(SETTINGS["patch"]), "batch_size": SETTINGS["batch_size"]}

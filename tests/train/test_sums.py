@@ -21,7 +21,7 @@ def test_log_softmax_and_its_gradient_are_tensorflows(classes):
     np.testing.assert_allclose(*results, atol=1e-3)
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (13, 17, 1), (5, 7, 3), (8, 6, 4)])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (29, 31, 37), (35, 29, 31), (32, 30, 28)])
 def test_a_mean_in_parts_is_the_mean_whatever_divides_the_voxels(sizes):
     first, second = RANDOM.normal(size=(2, 2, *sizes, 3)).astype(np.float32)
     expected = (first * second).mean(axis=(1, 2, 3), keepdims=True)

@@ -14,6 +14,8 @@ from train.model.layers import SPACE, Tensor
 
 # XLA fuses no sum of many more terms.
 _MOST_TERMS = 12
+# Fewer values stay in the cache, so parts would only take longer to compile.
+_FEWEST_TO_SPLIT = 1 << 16
 
 
 def voxel_sum(x: Tensor, *, keepdims: bool = False) -> Tensor:
@@ -28,7 +30,8 @@ def mean_in_parts(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """
     batch, *sizes, channels = tensors[0].shape
     voxels = math.prod(sizes)
-    count = max(count for count in range(1, _MOST_TERMS + 1) if voxels % count == 0)
+    most = _MOST_TERMS if voxels * channels >= _FEWEST_TO_SPLIT else 1
+    count = max(count for count in range(1, most + 1) if voxels % count == 0)
     parts = [ops.split(ops.reshape(x, (batch, count, 1, -1, channels)), count, 1) for x in tensors]
     return voxel_sum(sum(map(function, *parts)), keepdims=True) / voxels
 
