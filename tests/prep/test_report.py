@@ -2,6 +2,7 @@ import sys
 from importlib.machinery import ModuleSpec
 
 import numpy as np
+import pytest
 
 from prep.cohort.choices import CaseSelection
 from prep.cohort.decide import EarlierChoices, decide
