@@ -22,9 +22,12 @@ from prep.io.scan import Header, Scan
 from prep.sources.chosen_series import SeriesFilter, keywords_of, rule_of
 from prep.voxels.load import faults_as_bad_case
 from train.predict.inputs import load_input
+from train.predict.review import validation_dice
 from train.predict.segmenter import Segmenter
 
 _LOCALISER_SLICES = 5
+# A scan unlike the model's own, whose mask expects less of the held-out Dice, shows something else.
+_LEAST_DICE_SHARE = 1 / 3
 _COUNTS = ("NumberOfSeriesRelatedInstances", "ImagesInAcquisition", "NumberOfSlices")
 _MAKERS_COUNTS = ((0x0021, 0x4F, "GEMS_RELA_01"), (0x2001, 0x18, "Philips Imaging DD 001"))
 # The most characters in DICOM's long string, and in its short text.
@@ -118,6 +121,9 @@ def segment_series(
     unlike = [f.cause for f in result.findings if f.code in ("unlike-extent", "unlike-intensity")]
     if unlike and not any(result.volumes.values()):
         return Verdict(unsuited, f"The model finds nothing in it, and {unlike[0]}.")
+    expected, usual = result.review.expected_dice, validation_dice(segmenter.ensemble.configs)
+    if unlike and usual and expected is not None and expected < _LEAST_DICE_SHARE * usual:
+        return Verdict(unsuited, f"Its expected Dice is only {expected:.2f}, and {unlike[0]}.")
     reasons = [f"slices may be missing, as {doubt}" for doubt in doubts[:1]]
     warning = "; ".join([*reasons, *(reason.text for reason in result.review.reasons)])
     source = [folder.name, segmenter.ensemble.id, *sorted(p.name for p in folder.glob("*/*.dcm"))]

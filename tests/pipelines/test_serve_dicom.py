@@ -216,6 +216,20 @@ def test_an_untagged_localiser_waits_and_is_then_passed_over(segmenter, tmp_path
     assert stages == [Stage.WAITING, Stage.PASSED_OVER]
 
 
+@pytest.mark.parametrize(
+    ("width_mm", "expected", "stage"),
+    [(1.9, 0.1, Stage.PASSED_OVER), (1.9, 0.6, Stage.READY), (None, 0.1, Stage.READY)],
+)
+def test_an_unlike_scan_is_passed_over_only_if_its_mask_is_hopeless(
+    segmenter, tmp_path, monkeypatch, width_mm, expected, stage
+):
+    monkeypatch.setattr("train.predict.review.expected_dice", lambda *_: expected)
+    series = slices(tmp_path, 0)
+    for data in series if width_mm else ():
+        data.PixelSpacing = [width_mm, width_mm]
+    assert judged(segmenter, tmp_path, series).stage == stage
+
+
 @pytest.mark.filterwarnings("ignore:.*VR UI")
 def test_uids_name_no_file_and_join_no_two_patients(site, tmp_path):
     shared = {"StudyInstanceUID": "1.2.3", "SeriesInstanceUID": "../../escaped"}
