@@ -43,7 +43,7 @@ def patient_groups(cases: Sequence[SurveyedCase]) -> tuple[list[list[str]], list
         for first, *others in copies.values()
         for other in others
     ]
-    return _groups(keys), findings
+    return groups_by_key(keys), findings
 
 
 def related_groups(
@@ -64,14 +64,14 @@ def related_groups(
         keys[id] = [*(known[id] - blanket), *likely, surveyed.voxels, ("scan", id)]
     for copy, original in near_copies(_sketches(unlabelled), _sketches(labelled)):
         keys[copy].append(("scan", original))
-    return _groups(keys)
+    return groups_by_key(keys)
 
 
 def _sketches(cases: Sequence[SurveyedCase]) -> dict[str, bytes]:
     return {s.case.id: s.summary.sketch for s in cases if s.summary and s.summary.sketch}
 
 
-def _groups(keys: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
+def groups_by_key(keys: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
     """Joins the ids that share a key, directly or through others. An empty key joins none."""
     group_of = {id: [id] for id in keys}
     first_with: dict[Hashable, str] = {}

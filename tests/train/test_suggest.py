@@ -131,6 +131,18 @@ def test_a_test_patient_is_never_suggested_and_a_labelled_one_last(archive, stud
     assert all(row["reason"] and not row["draft"] for row in rows)
 
 
+def test_scans_that_only_a_third_one_links_are_one_patient(study):
+    from train.data.dataset import open_data
+    from train.predict.suggest import suggest
+
+    data = open_data(str(study / "data"))
+    linked = {"u4": ("name",), "u5": ("number",), "u6": ("name", "number")}
+    for id, fingerprints in linked.items():
+        del data.fingerprints[id]  # The link then comes last.
+        data.fingerprints[id] = fingerprints
+    assert sum(pick.case in linked for pick in suggest(data, 20)) == 1
+
+
 def test_a_large_archive_is_sampled_and_only_a_shortlist_is_predicted(study, monkeypatch):
     from train.data.dataset import open_data
     from train.predict import suggest

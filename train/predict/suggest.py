@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from prep.cohort.patients import groups_by_key
 from prep.core.findings import BadCase, counted
 from prep.core.logs import log_findings, progress_bar
 from prep.core.manifest import TEST, Shard
@@ -39,7 +40,7 @@ def suggest(
     labelled since the conversion.
     """
     manifest = data.manifest
-    patients = _patients(data)
+    patients = {id: group[0] for group in groups_by_key(data.fingerprints) for id in group}
     labelled = {id for shard in manifest.shards for id in shard.cases}.union(done)
     barred = {patients[id] for id in manifest.test}
     unlabelled = _in_drawn_order(manifest.unlabelled, data.digest)
@@ -101,16 +102,6 @@ def _handled_badly(id: str, review: Review) -> Suggestion:
     if not any(reason.kind == "unsure" for reason in review.reasons):
         texts.insert(0, f"the expected Dice is {review.expected_dice:.2f}")
     return Suggestion(id, "; ".join(texts), review.expected_dice)
-
-
-def _patients(data: Data) -> dict[str, str]:
-    """Names each case's patient, after the first case that shares a fingerprint with it."""
-    first: dict[str, str] = {}
-    patients = {}
-    for id, fingerprints in data.fingerprints.items():
-        patients[id] = next((first[f] for f in fingerprints if f in first), id)
-        first.update(dict.fromkeys(fingerprints, patients[id]))
-    return patients
 
 
 def _in_drawn_order(shards: Iterable[Shard], seed: str) -> list[str]:
