@@ -55,19 +55,6 @@ def network_for(plan: Plan, patch: Sequence[int], spacing_mm: Spacing | None = N
     return msgspec.structs.replace(network, strides=stages.strides, kernels=stages.kernels)
 
 
-def across_slices(network: Network, spacing_mm: Spacing, axis: int) -> Network:
-    """Lets a 2D network see the next slices, in stages whose voxels are as wide as those are thick.
-
-    Whether a structure is in a slice at all is often told only by its neighbours.
-    """
-    kernels, steps = [], list(spacing_mm)
-    for kernel, stride in zip(network.kernels, network.strides, strict=True):
-        steps = [step * factor for step, factor in zip(steps, stride, strict=True)]
-        is_wide = min(steps) >= spacing_mm[axis]
-        kernels.append(as_shape([3 if is_wide and a == axis else kernel[a] for a in range(3)]))
-    return msgspec.structs.replace(network, kernels=tuple(kernels))
-
-
 def is_2d(network: Network) -> bool:
     """Tells whether there is an axis across which no kernel reaches."""
     return any(max(sides) == 1 for sides in zip(*network.kernels, strict=True))

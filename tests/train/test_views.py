@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from prep import UsageError
-from prep.cohort.network import is_2d
 from prep.core.plan import Channel, IntensityWindow, Label
 from tests.train.test_choices import CPU, GPU, SPEEDS, Machine, plan_of
 from train.config.run_folder import RunConfig
@@ -122,18 +121,13 @@ def test_one_small_organ_in_a_large_scan_is_found_coarsely_and_drawn_finely():
     assert cohort.settled(minutes=10, coarse_spacing="none")[0].coarse_spacing == "none"
 
 
-def test_very_thick_slices_are_taken_as_scanned_and_are_never_pooled():
+def test_very_thick_slices_are_taken_as_scanned_and_one_at_a_time():
     label = balls((200, 200, 20), (1.5, 1.5, 5), (1, (0.5, 0.5, 0.5), 45))
     cohort = Cohort([label] * 2, (1.5, 1.5, 5), scanned=(1.5, 1.5, 10))
     settings = cohort.settled(minutes=10)[0]
     assert settings.spacing == (1.5, 1.5, 10)
-    assert {stride[2] for stride in settings.network.strides} == {1}
-    assert [kernel[2] for kernel in settings.network.kernels[:5]] == [1, 1, 1, 3, 3]
-    assert is_2d(cohort.settled(minutes=10, dimensions=2)[0].network)
-    assert cohort.settled(minutes=10, dimensions=3)[0].network.kernels[2] == (3, 3, 3)
-    few = msgspec.structs.replace(cohort.plan.cohort, cases=14)
-    cohort.plan = msgspec.structs.replace(cohort.plan, cohort=few)
-    assert is_2d(cohort.settled(minutes=10)[0].network)
+    assert {sides[2] for sides in (*settings.network.kernels, *settings.network.strides)} == {1}
+    assert cohort.settled(minutes=10, dimensions=3)[0].network.kernels[-1] == (3, 3, 3)
 
 
 def test_three_masks_show_organs_only_if_several_labels_all_keep_their_place():

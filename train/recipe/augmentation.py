@@ -8,7 +8,7 @@ from prep.core.plan import Plan
 from prep.core.resample import coarse_axis
 from train.config.settings import AUGMENTATIONS, Augmentation, Strength
 from train.recipe.notes import Chooser
-from train.recipe.sizes import FEW_CASES, BudgetChoice
+from train.recipe.sizes import BudgetChoice
 
 # From here on, a run has steps to spare for whatever makes a model robust.
 LONG_RUN_STEPS = 25_000
@@ -17,8 +17,8 @@ _PATCHES_FOR_FULL, _PATCHES_FOR_STRONG = 100, 150
 # With fewer patches in all, augmentation is rarer in proportion, down to that share of its rates.
 _PATCHES_FOR_ALL_RATES, _LEAST_RATES = 8_000, 0.25
 _STEPS_FOR_STRONG = 2_000
-# With few cases, that share of the patches may be turned by up to so many degrees.
-_TURNED_SHARE, _ANY_ANGLE = 0.6, 180.0
+# With fewer cases, that share of the patches may be turned by up to so many degrees.
+_FEW_CASES, _TURNED_SHARE, _ANY_ANGLE = 30, 0.6, 180.0
 # The steps that it takes to learn the mirror images other than left to right.
 _STEPS_FOR_ALL_MIRRORS = 10_000
 
@@ -37,7 +37,7 @@ def choose_augmentation(
         lambda strength: strength if isinstance(strength, str) else "as in the config",
     )
     augmentation = AUGMENTATIONS.get(augmentation, augmentation).scaled(share)
-    if requested.augmentation is None and cases < FEW_CASES:
+    if requested.augmentation is None and cases < _FEW_CASES:
         augmentation = _for_few_cases(augmentation, budget, strength)
         if augmentation.turn_degrees == _ANY_ANGLE:
             choose.notes.append("Turns: any angle in the slice plane (few cases show few angles)")

@@ -22,11 +22,8 @@ from train.recipe.views import ViewPlanner
 
 _USABLE_MEMORY = 0.8
 _ANY = math.inf
-# A stack of so few slices, each so many times thicker than a pixel is wide, is never pooled across,
-# and so many stages see one slice at a time.
-_MOST_SLICES_FOR_2D, _THICKNESS_FOR_2D, _STAGES_IN_2D = 14, 4, 3
-# Fewer cases than this are soon learnt by heart, down to which slice follows which.
-FEW_CASES = 30
+# A stack of so few slices, each so many times thicker than a pixel is wide, is better seen in 2D.
+_MOST_SLICES_FOR_2D, _THICKNESS_FOR_2D = 14, 4
 # The share of a budget left for steps, beside checks and validation.
 _FOR_STEPS = 0.85
 # Each size that is timed must first be compiled, so only a few are.
@@ -249,9 +246,6 @@ class SizePlanner:
         if (self.requested.dimensions or (2 if is_stack else 3)) == 2:
             stages[across] = 1
         network = network_for(self.plan, stages, spacing)
-        has_neighbours = is_stack and patch[across] > 1 and not self.requested.dimensions
-        if has_neighbours and self.plan.cohort.cases >= FEW_CASES:
-            network = _seeing_neighbours(network, across)
         widest = _ANY if self.requested.architecture == "full" else limits.max_filters
         return msgspec.structs.replace(
             network,
@@ -261,16 +255,6 @@ class SizePlanner:
             light=limits.light and len(network.strides) > 2,
             residual=network.residual or limits.residual,
         )
-
-
-def _seeing_neighbours(network: Network, across: int) -> Network:
-    """Lets the coarse stages of a 2D network convolve across slices too.
-
-    Often only its neighbours tell whether a structure reaches into a slice at all.
-    """
-    fine, coarse = network.kernels[:_STAGES_IN_2D], network.kernels[_STAGES_IN_2D:]
-    deeper = (as_shape([*kernel[:across], 3, *kernel[across + 1 :]]) for kernel in coarse)
-    return msgspec.structs.replace(network, kernels=(*fine, *deeper))
 
 
 class BudgetChoice(NamedTuple):
